@@ -1,0 +1,1 @@
+"""The runnable example: a small recommender that is killed, resumed and served."""

@@ -1,0 +1,66 @@
+"""The errors that torchdelta raises. Bad arguments raise ValueError or TypeError instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class TorchDeltaError(RuntimeError):
+    """The base of every error of this library."""
+
+
+class RankError(TorchDeltaError):
+    """A fault that all ranks report alike: at `step`, because of `ranks` (global, sorted)."""
+
+    def __init__(self, message: str, step: int, ranks: Iterable[int]) -> None:
+        super().__init__(message)
+        self.step = step
+        self.ranks = sorted(ranks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.step, self.ranks)
+
+
+class SyncTimeoutError(RankError):
+    """`ranks` kept the others waiting for `step`, or stayed paused, for too long."""
+
+
+class PeerFailedError(RankError):
+    """`ranks` raised, died or left the loop, so `step` cannot happen."""
+
+
+class PositionError(TorchDeltaError):
+    """A saved position in the data cannot be reached."""
+
+
+class TrackingError(TorchDeltaError):
+    """An audit found a row that changed without being marked."""
+
+
+class CheckpointError(TorchDeltaError):
+    """A version, checkpointed or published, cannot be written, read or applied."""
+
+
+class Preempted(TorchDeltaError):
+    """A signal stopped the run, after `step` was checkpointed on all ranks."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"a signal stopped the run. Step {self.step:,} is saved: restart to go on from it."
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one piece of text, for another rank to show."""
+    return f"{type(error).__name__}: {error}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 2' or 'ranks 0, 1, 3', cut short for large jobs."""
+    ordered = sorted(ranks)
+    listed = ", ".join(map(str, ordered[:16]))
+    more = f" and {len(ordered) - 16} more" if len(ordered) > 16 else ""
+    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}{more}"

@@ -1,0 +1,54 @@
+"""Exact delta checkpoints and fresh serving replicas for PyTorch recommenders."""
+
+import importlib as _importlib
+import importlib.util as _importlib_util
+from typing import Any as _Any
+
+from torch.utils.data import IterDataPipe as _IterDataPipe
+
+from torchdelta.checkpoint import DeltaCheckpointing, load_state_dict
+from torchdelta.errors import (
+    CheckpointError,
+    PeerFailedError,
+    PositionError,
+    Preempted,
+    SyncTimeoutError,
+    TorchDeltaError,
+    TrackingError,
+)
+from torchdelta.pipeline import Boundary, FullSync, Hook
+from torchdelta.publish import DeltaPublish, Subscriber
+from torchdelta.storage import list_versions
+from torchdelta.tracking import DeltaTracker, ModelDeltaTracker, TrackingMode, UniqueRows
+
+__all__ = [
+    "Boundary",
+    "CheckpointError",
+    "DeltaCheckpointing",
+    "DeltaPublish",
+    "DeltaTracker",
+    "FullSync",
+    "Hook",
+    "ModelDeltaTracker",
+    "PeerFailedError",
+    "PositionError",
+    "Preempted",
+    "Subscriber",
+    "SyncTimeoutError",
+    "TorchDeltaError",
+    "TrackingError",
+    "TrackingMode",
+    "UniqueRows",
+    "list_versions",
+    "load_state_dict",
+]
+
+
+def _delta_sync(source: _Any, *args: _Any, **kwargs: _Any) -> FullSync:
+    """Ends a graph with a FullSync stage, of the kind that DataLoader2 needs if it is installed."""
+    if _importlib_util.find_spec("torchdata.dataloader2") is None:
+        return FullSync(source, *args, **kwargs)
+    return _importlib.import_module("torchdelta.dataloader2").FullSync(source, *args, **kwargs)
+
+
+_IterDataPipe.register_function("delta_sync", _delta_sync)

@@ -1,0 +1,141 @@
+"""The part of a hook that writes versions on a schedule, with a stage or without one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from numbers import Integral
+from typing import Any
+
+from torchdelta.capture.recorder import Recorder
+from torchdelta.comm import Channel, Team
+from torchdelta.pipeline import Boundary, Hook, Stage, controller_of
+from torchdelta.pipeline.hooks import Schedule
+from torchdelta.pipeline.meeting import Meeting
+from torchdelta.pipeline.stage import DEFAULT_TIMEOUT
+from torchdelta.storage.directory import PathLike
+from torchdelta.storage.log import VersionLog
+from torchdelta.tracking import ModelDeltaTracker
+
+
+class VersionHook(Hook):
+    def __init__(
+        self,
+        path: PathLike,
+        tracker: ModelDeltaTracker,
+        purpose: str,
+        *,
+        every: int | timedelta,
+        keep: int | None,
+    ) -> None:
+        if not isinstance(tracker, ModelDeltaTracker):
+            raise TypeError(
+                "`tracker` must be a ModelDeltaTracker, such as `DeltaTracker(model, optimizer)`, "
+                f"not {type(tracker).__name__}."
+            )
+        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, Integral)):
+            raise TypeError(f"`keep` must be a number of versions or None, not {keep!r}.")
+        if keep is not None and keep < 1:
+            raise ValueError(f"`keep` must be at least 1, or None to keep all, not {keep}.")
+        self._schedule = Schedule(every)
+        self.predictable = self._schedule.predictable
+        self._tracker, self._purpose = tracker, purpose
+        self._recorder = Recorder(VersionLog(path), tracker, purpose, keep and int(keep))
+        self._stage: Stage | None = None
+        self._channels: dict[str, Channel] = {}
+        self._overdue = False
+        self._closed = False
+
+    def attach(self, stage: Stage) -> None:
+        self._stage, self._closed = stage, False
+
+    def due(self, boundary: Boundary) -> bool:
+        return self._overdue or self._schedule.due(boundary)
+
+    def wait(self) -> None:
+        """Blocks until every version captured is committed. Call it on all ranks.
+
+        Raises CheckpointError on all of them if the last write failed. Its rows stay dirty, and
+        the next boundary writes them.
+        """
+        board = self._stage and controller_of(self._stage).crew.board
+        try:
+            with board.clocks_stopped() if board else nullcontext():
+                self._recorder.settle()
+        except Exception:
+            self._overdue = True
+            self._schedule.done(None)
+            raise
+
+    def close(self) -> None:
+        """Waits as `wait` does, and lets go of the connections. Later versions block to the end."""
+        self._closed = True
+        try:
+            self.wait()
+        finally:
+            self._hang_up()
+
+    def _capture(self, meeting: Meeting, step: int, more_state: Mapping[str, Any]) -> None:
+        self._overdue = True  # Stays so if anything below raises.
+        channel = self._channel("writer", meeting.team)
+        timeout = self._timeouts()[1]
+        must_wait = self._recorder.capture(meeting, channel, step, more_state, timeout)
+        self._overdue = False
+        self._schedule.done(step)
+        if must_wait or self._closed:
+            self.wait()
+
+    def _step_for(self, given: int | None) -> int:
+        """The step of a version that is asked for by hand, once the last one has settled."""
+        if given is None:
+            tip = self._recorder.tip
+            return self._stage.step if self._stage else tip.manifest.step + 1 if tip else 0
+        if self._stage and given != self._stage.step:
+            raise ValueError(f"The stage is at step {self._stage.step}. Leave `step` out.")
+        return checked_step(given)
+
+    @contextmanager
+    def _together(self, topic: str) -> Iterator[Meeting]:
+        """A meeting of all ranks, with the model at rest."""
+        controller = self._stage and controller_of(self._stage)
+        if controller and not controller.crew.is_known_over:
+            with controller.at_rest(), controller.crew.meeting(topic) as meeting:
+                yield meeting
+            return
+        team = controller.crew.team if controller else Team.of(None)
+        try:
+            channel = self._channel("meetings", team)
+            with Meeting(channel, topic, step=self._step, timeout=sum(self._timeouts())) as meeting:
+                yield meeting
+        finally:
+            if self._closed:
+                self._hang_up()
+
+    @property
+    def _step(self) -> int:
+        return self._stage.step if self._stage else 0
+
+    def _timeouts(self) -> tuple[float, float]:
+        """For a rank to arrive, and for work during which the clocks are stopped."""
+        crew = self._stage and controller_of(self._stage).crew
+        return (crew.timeout, crew.pause_timeout) if crew else (DEFAULT_TIMEOUT, DEFAULT_TIMEOUT)
+
+    def _channel(self, use: str, team: Team) -> Channel:
+        channel = self._channels.get(use)
+        if channel is None or channel.closed or channel.team.ranks != team.ranks:
+            purpose, timeout = f"{self._purpose}/{use}", self._timeouts()[0]
+            channel = self._channels[use] = Channel(team, purpose, step=self._step, timeout=timeout)
+        return channel
+
+    def _hang_up(self) -> None:
+        while self._channels:
+            self._channels.popitem()[1].close()
+
+
+def checked_step(step: Any) -> int:
+    if isinstance(step, bool) or not isinstance(step, Integral):
+        raise TypeError(f"`step` must be a whole number, not {step!r}.")
+    if step < 0:
+        raise ValueError(f"`step` must be 0 or more, not {step}.")
+    return int(step)

@@ -1,0 +1,71 @@
+"""Gradients that are neither applied nor cleared. `.grad` cannot tell: a step leaves it set."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchdelta.capture.inventory import parameters_of
+from torchdelta.tracking.listeners import listen_to_optimizers
+from torchdelta.tracking.stamps import GradientStamp
+
+# A gradient that is spent but still set. It comes back as zeros, because after
+# `zero_grad(set_to_none=False)` an optimizer steps a parameter that it would skip with None.
+_SPENT_DENSE, _SPENT_SPARSE = "dense", "sparse"
+
+
+class Gradients:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._applied: dict[int, GradientStamp] = {}
+        listen_to_optimizers(self)
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Only the end of a step matters."""
+
+    def after_optimizer_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._optimizers:
+            for parameter in parameters_of(optimizer):
+                if parameter.grad is not None:
+                    self._applied[id(parameter)] = GradientStamp.of(parameter.grad)
+
+    def any_pending(self) -> bool:
+        return any(map(self._is_pending, self._parameters()))
+
+    def state(self) -> list[Any]:
+        """For each parameter of each optimizer: its pending gradient, a spent mark, or None."""
+        return [self._entry(parameter) for parameter in self._parameters()]
+
+    def load(self, state: Sequence[Any] | None) -> None:
+        for index, parameter in enumerate(self._parameters()):
+            entry = state[index] if state else None
+            if isinstance(entry, torch.Tensor):
+                parameter.grad = entry.to(parameter.device)
+            else:
+                parameter.grad = entry and _zeros(parameter, sparse=entry == _SPENT_SPARSE)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [p for optimizer in self._optimizers for p in parameters_of(optimizer)]
+
+    def _entry(self, parameter: torch.Tensor) -> Any:
+        if parameter.grad is None or self._is_pending(parameter):
+            return parameter.grad
+        return _SPENT_SPARSE if parameter.grad.is_sparse else _SPENT_DENSE
+
+    def _is_pending(self, parameter: torch.Tensor) -> bool:
+        gradient, applied = parameter.grad, self._applied.get(id(parameter))
+        if gradient is None or (applied and applied.matches(gradient)):
+            return False
+        return bool(gradient._nnz() if gradient.is_sparse else gradient.any())
+
+
+def _zeros(parameter: torch.Tensor, *, sparse: bool) -> torch.Tensor:
+    if not sparse:
+        return torch.zeros_like(parameter)
+    ids = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
+    return torch.sparse_coo_tensor(
+        ids, parameter.detach()[:0], parameter.shape, check_invariants=True
+    )

@@ -1,0 +1,180 @@
+"""The checkpoint hook."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from torchdelta.capture.hook import VersionHook, checked_step
+from torchdelta.capture.recorder import CHECKPOINT
+from torchdelta.checkpoint.choosing import choose
+from torchdelta.checkpoint.extras import Extras
+from torchdelta.checkpoint.gradients import Gradients
+from torchdelta.checkpoint.restoring import Restore
+from torchdelta.checkpoint.signals import SignalFlag
+from torchdelta.comm import Team
+from torchdelta.errors import Preempted
+from torchdelta.pipeline import Boundary, Stage, controller_of, rng
+from torchdelta.pipeline.meeting import Meeting
+from torchdelta.pipeline.position import Position
+from torchdelta.storage.chain import Chain
+from torchdelta.storage.directory import PathLike
+from torchdelta.tracking import ModelDeltaTracker
+
+logger = logging.getLogger("torchdelta")
+
+_LONGEST_DEFERRAL = 64  # Boundaries. A loop that never clears a gradient still gets checkpoints.
+
+
+class DeltaCheckpointing(VersionHook):
+    """A hook that stores what changed since its last checkpoint, and writes it behind training.
+
+    Args:
+        path: A directory or an fsspec URL that all ranks share, for this run alone.
+        tracker: Its model and optimizers are what is stored, with the RNG and the data position.
+        every: A number of steps or a timedelta. An epoch's end is saved too.
+        extra: More objects with `state_dict`, by name. Each rank gets its own state back.
+        keep: How many of the newest versions stay restorable; None for all.
+        on_signal: One signal or several. If any rank gets one, all save and raise Preempted.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        tracker: ModelDeltaTracker,
+        *,
+        every: int | timedelta,
+        extra: Mapping[str, Any] | None = None,
+        keep: int | None = None,
+        on_signal: int | Iterable[int] | None = None,
+    ) -> None:
+        self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
+        super().__init__(path, tracker, CHECKPOINT, every=every, keep=keep)
+        self.predictable = self.predictable and not self._signal.signals
+        self._gradients = Gradients(tracker.optimizers)
+        self._deferrals = 0
+
+    def attach(self, stage: Stage) -> None:
+        super().attach(stage)
+        self._signal.install()
+
+    def due(self, boundary: Boundary) -> bool:
+        return self._signal.is_set or super().due(boundary)
+
+    def __call__(self, boundary: Boundary) -> None:
+        with self._together("a checkpoint") as meeting:
+            own = self._signal.is_set, self._gradients.any_pending()
+            signalled, pending = meeting.agree(own, _either)
+            if signalled:
+                self._settle_or_warn()
+            elif pending and not boundary.end_of_epoch and self._defer():
+                return
+            self.wait()
+            self._save(meeting, boundary.step)
+            if signalled:
+                self.wait()
+                self._signal.is_set = False
+                raise Preempted(boundary.step)
+
+    def save(self, step: int | None = None) -> None:
+        """Checkpoints now, counting the batch in hand as done, and writes behind training.
+
+        Collective, from the training thread; from another, it waits for the step to end. With no
+        stage, `step` names the version, and is by default one more than the last.
+        Raises CheckpointError on all ranks if the write before it failed.
+        """
+        with self._together("save()") as meeting:
+            self.wait()
+            self._save(meeting, self._step_for(step))
+
+    def restore(
+        self, batches: Stage | None = None, step: int | None = None, *, fallback: bool = False
+    ) -> int | None:
+        """Goes back to the newest version, or to `step`. Returns the step, or None if none exists.
+
+        Collective and blocking, on the training thread. Without `batches`, the data position is
+        left alone. Raises CheckpointError on all ranks, with nothing changed, if the version does
+        not fit the model or is damaged. With `fallback`, damage gives the newest whole step.
+        """
+        if batches is not None and not isinstance(batches, Stage):
+            raise TypeError(
+                f"`batches` must be the FullSync stage, not {type(batches).__name__}. To choose a "
+                "step, pass `step=`."
+            )
+        step = None if step is None else checked_step(step)
+        self._stage = self._stage or batches
+        with self._together("restore()") as meeting:
+            self._settle_or_warn()
+            log, team = self._recorder.log, meeting.team
+            restore = choose(
+                meeting, log, step, lambda n: self._prepare(n, team), fallback=fallback
+            )
+            if restore is None:
+                return None
+            # The extras go first, since only they can still refuse, and they can be put back.
+            with self._extras.loading(restore.state["extra"]):
+                meeting.agree()
+            restore.apply()
+            self._load_progress(restore, batches, team)
+            self._recorder.go_on_from(meeting, restore.chain)
+        restored = restore.chain.manifest.step
+        self._overdue = False
+        self._schedule.done(restored)
+        return restored
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._signal.uninstall()
+
+    def _defer(self) -> bool:
+        if self._deferrals == _LONGEST_DEFERRAL:
+            logger.warning(
+                "A gradient was pending at %d boundaries in a row. Checkpoints now store pending "
+                "gradients instead of waiting; to keep them small, clear those that no step uses.",
+                _LONGEST_DEFERRAL,
+            )
+        self._deferrals += 1
+        self._overdue = self._deferrals <= _LONGEST_DEFERRAL
+        return self._overdue
+
+    def _save(self, meeting: Meeting, step: int) -> None:
+        if self._stage:
+            position = controller_of(self._stage).state_dict(self._stage.source)
+        else:
+            position = Position(step).to_state(rng.capture(), meeting.team.size)
+        gradients, extra = self._gradients.state(), self._extras.state()
+        self._capture(meeting, step, {"position": position, "gradients": gradients, "extra": extra})
+        if self._deferrals <= _LONGEST_DEFERRAL:
+            self._deferrals = 0
+
+    def _settle_or_warn(self) -> None:
+        """For when what follows matters more than the write before it."""
+        try:
+            self.wait()
+        except Exception as error:
+            if self._recorder.is_writing:
+                raise
+            logger.warning("%s", error)
+
+    def _prepare(self, number: int, team: Team) -> Restore:
+        log = self._recorder.log
+        manifest = log.manifest(number)
+        chain = Chain(log, manifest, rank=team.index if manifest.world_size == team.size else 0)
+        return Restore(chain, self._tracker, self._extras.objects)
+
+    def _load_progress(self, restore: Restore, batches: Stage | None, team: Team) -> None:
+        # On another world size the epoch starts again, and with it any accumulation.
+        same_size = restore.chain.manifest.world_size == team.size
+        self._gradients.load(restore.state["gradients"] if same_size else None)
+        if batches is not None:
+            controller_of(batches).load(restore.state["position"], batches.source)
+        elif same_size:
+            rng.apply(restore.state["position"]["rng"])
+
+
+def _either(reports: list[tuple[bool, ...]]) -> list[bool]:
+    return [any(answers) for answers in zip(*reports, strict=True)]

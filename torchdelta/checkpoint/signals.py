@@ -1,0 +1,52 @@
+"""Turning a signal into a flag that the next boundary reads."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+
+class SignalFlag:
+    def __init__(self, signals: int | Iterable[int] | None) -> None:
+        given = [] if signals is None else signals if isinstance(signals, Iterable) else [signals]
+        self.signals = list(map(_checked, given))
+        self.is_set = False
+        self._earlier: dict[int, Any] = {}
+        self._pid = os.getpid()
+        if self.signals and not _on_main_thread():
+            raise ValueError("`on_signal` needs the main thread, where Python handles signals.")
+
+    def install(self) -> None:
+        for number in self.signals:
+            if number not in self._earlier:
+                self._earlier[number] = signal.signal(number, self._handle)
+
+    def uninstall(self) -> None:
+        while self._earlier and _on_main_thread():
+            number, earlier = self._earlier.popitem()
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if os.getpid() == self._pid:
+            self.is_set = True
+        else:  # A forked worker inherits the handler, and must still be able to be ended.
+            self.uninstall()
+            signal.raise_signal(number)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _checked(number: Any) -> int:
+    if isinstance(number, bool) or not isinstance(number, int):
+        raise TypeError(f"`on_signal` must be a signal, such as `signal.SIGTERM`, not {number!r}.")
+    if number not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        raise ValueError(
+            f"Signal {number} cannot be caught. Use another, such as `signal.SIGTERM`."
+        )
+    return number

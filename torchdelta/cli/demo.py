@@ -1,0 +1,84 @@
+"""Train a small recommender, kill it midway, resume it, and compare the result bit for bit."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from torchdelta.cli.terminal import positive, progress_bars, size
+from torchdelta.demo.experiment import Outcome, run_demo
+from torchdelta.demo.logs import LogError, read_log, synthetic_log
+
+_LOG_OPTIONS = ("user", "item", "rating", "time", "delimiter", "date_format")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="FILE", help="a log of ratings (default: a synthetic one)")
+    add("--ranks", metavar="N", type=positive, default=1, help="trainers to start (default: 1)")
+    add("--dir", type=Path, help="where to keep the versions (default: nowhere)")
+    add("--every", metavar="STEPS", type=positive, default=5, help="between versions (default: 5)")
+    add("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("reading the log").add_argument
+    for role in ("user", "item", "rating"):
+        add(f"--{role}", metavar="COLUMN", help=f"the {role}'s column, by name or position from 1")
+    add("--time", metavar="COLUMN", help="the time's column, or `none` to keep the file's order")
+    add("--delimiter", metavar="TEXT", help="what separates the fields, or `tab`")
+    add("--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
+    add("--threshold", metavar="RATING", type=float, help="the least liked (default: the median)")
+
+
+def run(options: argparse.Namespace) -> int:
+    given = {name: value for name in _LOG_OPTIONS if (value := getattr(options, name)) is not None}
+    synthetic = options.data is None
+    if synthetic and given:
+        raise LogError(
+            f"--{next(iter(given)).replace('_', '-')} describes a file. Add --data FILE."
+        )
+    log = synthetic_log() if synthetic else read_log(options.data, **given)
+    labels = log.labels(options.threshold)
+    print(
+        f"{'A synthetic log' if synthetic else options.data}: {log.rows:,} ratings of "
+        f"{log.num_items:,} items by {log.num_users:,} users."
+        + (f" Skipped {log.skipped:,} rows without an id." if log.skipped else ""),
+        file=sys.stderr if options.json else sys.stdout,
+        flush=True,
+    )
+    with progress_bars() as show:
+        outcome = run_demo(
+            log,
+            labels,
+            directory=options.dir,
+            ranks=options.ranks,
+            every=options.every,
+            progress=show,
+        )
+    if options.json:
+        print(json.dumps({**asdict(outcome), "synthetic": synthetic}))
+    else:
+        _describe(outcome)
+    return 0 if outcome.resumed_exactly else 1
+
+
+def _describe(outcome: Outcome) -> None:
+    print(
+        f"Killed with SIGKILL at step {outcome.killed_at} of {outcome.steps}, and resumed from "
+        f"step {outcome.resumed_from or 0}."
+    )
+    verdict = "the same, bit for bit" if outcome.resumed_exactly else "DIFFERENT"
+    print(f"Weights and optimizer state beside the uninterrupted run's: {verdict}.")
+    score = "none, as its labels are all alike" if outcome.auc is None else f"{outcome.auc:.3f}"
+    print(f"The replica serves step {outcome.served_step}. AUC on the last tenth: {score}.")
+    table = Table("median", Column("bytes", justify="right"), Column("stall", justify="right"))
+    for name, nbytes, seconds in [
+        ("delta checkpoint", outcome.delta_bytes, outcome.delta_stall_seconds),
+        ("full torch.save", outcome.full_bytes, outcome.full_stall_seconds),
+    ]:
+        table.add_row(name, size(nbytes), f"{1000 * seconds:.1f} ms")
+    Console().print(table)

@@ -1,0 +1,159 @@
+"""FullSync in DataLoader2 graphs. It needs torchdata 0.9, the last release that has them."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe
+
+from torchdelta import pipeline
+from torchdelta.pipeline.controller import Controller
+
+try:
+    from torchdata import dataloader2 as upstream
+    from torchdata.datapipes.iter import FullSync as UpstreamFullSync
+except ImportError as error:
+    raise ImportError(
+        "DataLoader2 needs torchdata 0.9: pip install 'torchdelta[dataloader2]'. With a later "
+        "torchdata, use StatefulDataLoader or `torchdelta.nodes`."
+    ) from error
+
+__all__ = ["FullSync", "ReadingService"]
+
+logger = logging.getLogger("torchdelta")
+
+_SEEDS = 1 << 63
+
+
+class FullSync(pipeline.FullSync, UpstreamFullSync):
+    """What `.delta_sync(...)` returns. Keep it, for `restore`, `epoch`, `pause()` and the rest.
+
+    Because it is also upstream's FullSync, the distributed service does not add that behind it.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        self._controller.leave_pass()  # The reading service has reset the graph under it.
+        return self._controller.begin(self.source, can_rewind=False)
+
+    @property
+    def datapipe(self) -> IterDataPipe[Any]:
+        return self.source
+
+    def reset(self) -> None:
+        """A pass begins in `__iter__`."""
+
+    def __getstate__(self) -> Any:
+        if IterDataPipe.getstate_hook is None:
+            return self.__dict__
+        # A service walks the graph before it seeds, pauses or resets it, and meets this stage
+        # first. None of that is safe beside a fetch.
+        self._controller.rest()
+        return IterDataPipe.getstate_hook(self.__dict__)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def __del__(self) -> None:
+        """A copy that goes away must not shut down the controller that it shares."""
+
+
+class ReadingService(upstream.SequentialReadingService):
+    """Runs upstream's services in order, for a graph that ends in `.delta_sync(...)`.
+
+    It gives each pass a new order that a resumed run can find again, makes pause and `limit` reach
+    the stage under any service, and shuts the stage down with the loader.
+
+    Args:
+        services: By default the in-process one, after the distributed one in a process group.
+        seed: Decides every pass's order. By default it comes from `DataLoader2.seed`, or else from
+            torch's RNG, at the first pass. A restored run uses the saved one.
+    """
+
+    def __init__(
+        self, *services: upstream.ReadingServiceInterface, seed: int | None = None
+    ) -> None:
+        super().__init__()
+        self._controller: Controller | None = None
+        for service in services:
+            if not isinstance(service, upstream.ReadingServiceInterface):
+                raise TypeError(f"ReadingService takes reading services, not {service!r}.")
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
+            raise TypeError(f"`seed` must be a whole number, not {seed!r}.")
+        self.reading_services = tuple(leaf for service in services for leaf in _leaves(service))
+        self._seed, self._paused = seed, False
+
+    def initialize(self, datapipe: Any) -> Any:
+        self._bind(datapipe)
+        return super().initialize(datapipe)
+
+    def restore(self, datapipe: Any, serialized_state: bytes) -> Any:
+        self._bind(datapipe)
+        return super().restore(datapipe, serialized_state)
+
+    def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
+        controller = self._bound()
+        controller.leave_pass()  # Before the seed's broadcast, which would hang a lone rank.
+        if self._paused:
+            logger.warning(
+                "The loader is paused. It yields nothing until its iterator's `resume()`."
+            )
+            self._resume()
+        seed = controller.position.seed
+        if seed is None:
+            seed = seed_generator.generate_shared_seed() if self._seed is None else self._seed
+            controller.position = replace(controller.position, seed=seed)
+        # Hashed, or runs with neighbouring seeds would share their epochs' orders.
+        seed_generator.seed(hash((seed, controller.upcoming_pass)) % _SEEDS)
+        reset_fn = super().initialize_iteration(seed_generator, iter_reset_fn)
+        for service in self.reading_services:
+            # What workers answered during a pause would otherwise turn up in the new pass.
+            consumer = getattr(service, "_worker_consumer_datapipe", None)
+            for answers in getattr(consumer, "res_buffers", ()):
+                answers.clear()
+        return reset_fn
+
+    def finalize(self) -> None:
+        controller, self._controller = self._controller, None
+        if controller is not None and controller.is_in_own_process:
+            try:
+                controller.shutdown(sys.exc_info()[1])
+            finally:
+                super().finalize()
+
+    def _pause(self, pause_fn: Callable[[Any], Any] | None = None) -> Any:
+        self._bound().pauses.pause()
+        was_paused, self._paused = self._paused, True
+        return pause_fn if was_paused else super()._pause(pause_fn)
+
+    def _resume(self, resume_fn: Callable[[Any], Any] | None = None) -> Any:
+        if self._paused:
+            self._paused, resume_fn = False, super()._resume(resume_fn)
+        self._bound().pauses.resume()
+        return resume_fn
+
+    def _bind(self, datapipe: Any) -> None:
+        if not isinstance(datapipe, FullSync):
+            raise TypeError(
+                "ReadingService needs a graph that ends in `.delta_sync(...)`, not in "
+                f"{type(datapipe).__name__}."
+            )
+        self._controller = pipeline.controller_of(datapipe)
+        if not self.reading_services:
+            distributed = [upstream.DistributedReadingService()] if dist.is_initialized() else []
+            self.reading_services = (*distributed, upstream.InProcessReadingService())
+
+    def _bound(self) -> Controller:
+        if self._controller is None:
+            raise RuntimeError("The loader has not started, or is shut down.")
+        return self._controller
+
+
+def _leaves(service: Any) -> list[Any]:
+    if type(service) is upstream.SequentialReadingService:
+        return [leaf for inner in service.reading_services for leaf in _leaves(inner)]
+    return [service]

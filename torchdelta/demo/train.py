@@ -1,0 +1,61 @@
+"""A small recommender, trained with torchdelta. Copy it: it runs alone, or in a process group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import torchdelta as td
+
+BATCH_SIZE = 256
+
+
+class Recommender(nn.Module):
+    """Matrix factorisation. A row's last number is its bias."""
+
+    def __init__(self, users: int, items: int, width: int = 16) -> None:
+        super().__init__()
+        self.users = nn.Embedding(users, width + 1, sparse=True)
+        self.items = nn.Embedding(items, width + 1, sparse=True)
+        self.bias = nn.Parameter(torch.zeros(1))
+        for table in (self.users, self.items):
+            nn.init.normal_(table.weight, std=0.01)
+
+    def forward(self, user: torch.Tensor, item: torch.Tensor) -> torch.Tensor:
+        u, i = self.users(user), self.items(item)
+        return (u[:, :-1] * i[:, :-1]).sum(dim=1) + u[:, -1] + i[:, -1] + self.bias
+
+
+def train(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    ratings: TensorDataset,
+    directory: Path,
+    every: int,
+    more_hooks: Sequence[Callable[[td.Boundary], object]] = (),
+) -> None:
+    """One pass over (user, item, label) in time order, going on from any checkpoint there is."""
+    sampler: DistributedSampler[int] | None = None
+    if dist.is_initialized():
+        # This keeps DDP from regrouping its buckets, so three ranks or more resume exactly too.
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        sampler = DistributedSampler(ratings, shuffle=False)
+    loader = DataLoader(ratings, BATCH_SIZE, sampler=sampler)
+
+    tracker = td.DeltaTracker(model, optimizer, ids=lambda b: {"users": b[0], "items": b[1]})
+    checkpoints = td.DeltaCheckpointing(directory / "checkpoints", tracker, every=every)
+    publisher = td.DeltaPublish(directory / "published", tracker, every=every)
+    hooks: list[Callable[[td.Boundary], object]] = [checkpoints, publisher, *more_hooks]
+
+    with td.FullSync(loader, timeout=60, tracker=tracker, hooks=hooks) as batches:
+        checkpoints.restore(batches)
+        for user, item, label in batches:
+            loss = nn.functional.binary_cross_entropy_with_logits(model(user, item), label)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()

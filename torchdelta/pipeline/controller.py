@@ -1,0 +1,286 @@
+"""A stage's steps, epochs and boundaries. Every copy of the stage shares one controller."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torchdelta.errors import PositionError, Preempted, RankError, TorchDeltaError, describe
+from torchdelta.pipeline import placement, rng
+from torchdelta.pipeline.boundaries import HookRunner
+from torchdelta.pipeline.crew import Crew
+from torchdelta.pipeline.hooks import Boundary, Hook
+from torchdelta.pipeline.pauses import Pauses
+from torchdelta.pipeline.position import Phase, Position
+from torchdelta.pipeline.reading import is_one_shot
+from torchdelta.pipeline.stats import Stats
+from torchdelta.pipeline.supply import Supply
+from torchdelta.tracking import ModelDeltaTracker
+
+logger = logging.getLogger("torchdelta")
+
+
+class Batches(Iterator[Any]):
+    """What a `for` loop holds. Dropping it before the end is how the stage learns of a `break`."""
+
+    def __init__(self, controller: Controller, source: Any, can_rewind: bool) -> None:
+        self.source, self.can_rewind, self.ended = source, can_rewind, False
+        self._controller = controller
+
+    def __next__(self) -> Any:
+        if self.ended:
+            raise StopIteration
+        return self._controller.next(self)
+
+    def __del__(self) -> None:
+        self._controller.loop_left(id(self))
+
+
+class Controller(placement.Shared):
+    """`position` is that of the batches trained; `_untrained` has those pulled ahead of it."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        tracker: ModelDeltaTracker | None,
+        hooks: dict[str, Hook],
+        *,
+        prefetch: int,
+        auto_boundary: bool,
+    ) -> None:
+        super().__init__(crew.pid, needs_training_thread=bool(hooks or tracker))
+        self.crew, self.tracker = crew, tracker
+        self.pauses, self.runner = Pauses(crew), HookRunner(hooks, crew)
+        self.position = Position()
+        self._supply, self._auto_boundary = Supply(crew, prefetch), auto_boundary
+        self._untrained: deque[Position] = deque()
+        self._pass_origin = self.position
+        self._loop: int | None = None  # The id of the live Batches, which we must not keep alive.
+        self._interrupted = False  # An error left the loop, and the next loop goes on from there.
+        self._boundary_owed = self._rewound = False
+        self._resumed: rng.RngState | None = None
+        self._rng_before_pass: rng.RngState | None = None
+        weakref.finalize(self, crew.stop)
+
+    @property
+    def in_loop(self) -> bool:
+        return self._loop is not None and not self.crew.board.farewell
+
+    @property
+    def upcoming_pass(self) -> int:
+        """The number, from 0, of the pass that a new loop would read or go on with."""
+        front = self._front
+        return front.passes - bool(self._goes_on_with(front))
+
+    def begin(self, source: Any, *, can_rewind: bool = True) -> Batches:
+        self.check_placement()
+        self._refuse_inside_hook("start a pass")
+        self.pauses.resume_own()
+        if source is not self._supply.source or not (self._interrupted or is_one_shot(source)):
+            self.leave_pass()
+        batches = Batches(self, source, can_rewind)
+        self._loop, self._rewound = id(batches), False
+        return batches
+
+    def next(self, batches: Batches) -> Any:
+        if id(batches) != self._loop:
+            raise TorchDeltaError("a newer pass has replaced this iterator. Use one at a time.")
+        self.check_placement()
+        self._refuse_inside_hook("ask for a batch")
+        self._interrupted = True
+        self.pauses.refuse_own()
+        if self._boundary_owed:
+            self._boundary_owed = False
+            self._end_step()
+        while not batches.ended:
+            if self._supply.current is None:
+                self._open_pass(batches)
+            if (fetched := self._supply.peek()) is None:
+                batches.ended = self._end_pass()
+                continue
+            if self.tracker:
+                self.tracker.observe(fetched.batch)  # First, so that a refused batch is not lost.
+            self._supply.take()
+            self._hand_over(Phase.WITHIN, step=self._front.step + 1, bookmark=fetched.bookmark)
+            self._interrupted = False
+            return fetched.batch
+        self._loop, self._interrupted = None, False
+        raise StopIteration
+
+    def step_done(self) -> None:
+        self.check_placement()
+        self._refuse_inside_hook("call `step_done()`")
+        if self._auto_boundary:
+            raise TorchDeltaError("`step_done()` needs a stage built with `auto_boundary=False`.")
+        self._end_epochs()  # Left over if a hook raised.
+        if not self._untrained:
+            raise TorchDeltaError(
+                "`step_done()` was called more often than batches were handed over. Call it once "
+                "after each training step."
+            )
+        self._move_to(self._untrained.popleft())
+        self._end_step()
+        self._end_epochs()
+
+    def loop_left(self, loop: int) -> None:
+        if loop == self._loop and self.is_in_own_process:
+            self._loop = None
+            if not (self._interrupted or is_one_shot(self._supply.source)):
+                self.leave_pass()
+
+    def leave_pass(self) -> None:
+        """Gives up the pass under way, if any, and its batches that are pulled but not trained."""
+        if self._supply.current is not None:
+            self._supply.close()
+            while self._untrained and self._untrained[-1].phase is Phase.WITHIN:
+                self._untrained.pop()
+        self._boundary_owed = self._interrupted = False
+        self._rng_before_pass = None
+
+    def state_dict(self, source: Any) -> dict[str, Any]:
+        state = self._rng_before_pass
+        if self._resumed and self.position.phase is not Phase.BEFORE:
+            state = self._resumed
+        state = state or rng.capture(rng.generators_of(source))
+        return self.position.to_state(state, self.crew.team.size)
+
+    def load(self, state: Mapping[str, Any], source: Any) -> None:
+        """Goes to a saved position. A live loop goes on from there."""
+        position, resumed, world_size = Position.from_state(state)
+        self._rewind()
+        if world_size == self.crew.team.size:
+            self._resumed = resumed
+            rng.apply(resumed, rng.generators_of(source))
+        else:
+            if position.phase is Phase.WITHIN:
+                logger.warning(
+                    "The position was saved by %d ranks, and there are now %d, so epoch %d starts "
+                    "again from its first batch.",
+                    *(world_size, self.crew.team.size, position.epoch),
+                )
+            self._resumed, position = None, position.epoch_restarted()
+        self._move_to(position)
+
+    def restart_epoch(self) -> None:
+        self._rewind()
+        self._move_to(self.position.epoch_restarted())
+
+    def rest(self) -> None:
+        if self.is_in_own_process:
+            self._supply.rest()
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Keeps new fetches from starting and, for another thread, the trainer between steps."""
+        board = self.crew.board
+        with board.fetching_held(), board.clocks_stopped():
+            with board.lock:
+                if self.loop_thread not in (None, threading.get_ident()) and not (
+                    board.for_callers.wait_for(self._is_between_steps, self.crew.timeout)
+                ):
+                    raise TorchDeltaError(
+                        f"the training step did not end within {self.crew.timeout:g} s. Make this "
+                        "call from the training thread, or from a hook."
+                    )
+            yield
+
+    def stats(self) -> Stats:
+        return Stats(
+            rank=self.crew.team.rank,
+            step=self.position.step,
+            data_wait_seconds=self._supply.data_wait,
+            peer_wait_seconds=self._supply.peer_wait + self.crew.meeting_wait,
+            paused_seconds=self.pauses.seconds,
+            hook_seconds=dict(self.runner.seconds),
+            dropped_batches=self._supply.dropped,
+        )
+
+    def shutdown(self, error: BaseException | None = None) -> None:
+        shared = error is None or isinstance(error, RankError | Preempted)
+        # The farewell goes first: closing a hook may wait for ranks that wait for this one.
+        self.crew.stop(None if shared or error is None else describe(error))
+        self.runner.close(quietly=error is not None)
+
+    @property
+    def _front(self) -> Position:
+        """The position of the batches handed over."""
+        if not self._untrained:
+            return self.position
+        last = self._untrained[-1]
+        return last.next_epoch() if last.phase is Phase.ENDED else last
+
+    def _goes_on_with(self, position: Position) -> bool:
+        return position.phase is Phase.ENDED or (
+            position.phase is Phase.WITHIN and self._resumed is not None
+        )
+
+    def _rewind(self) -> None:
+        self.leave_pass()
+        self._untrained.clear()
+        self._rewound = True
+
+    def _is_between_steps(self) -> bool:
+        return self.crew.board.parked or not self.in_loop
+
+    def _refuse_inside_hook(self, action: str) -> None:
+        if self.runner.running:
+            raise TorchDeltaError(f"a hook cannot {action} on the stage that runs it.")
+
+    def _open_pass(self, batches: Batches) -> None:
+        if self._rewound and not batches.can_rewind:
+            raise PositionError(
+                "the position was restored after `iter()`, when this loader had seeded the pass. "
+                "Restore before the loop, or leave it and start another."
+            )
+        front, source = self._front, batches.source
+        self._pass_origin = replace(front, passes=self.upcoming_pass + 1)
+        if not self._goes_on_with(front):
+            self._pass_origin = replace(self._pass_origin, bookmark=None)
+            if not self._untrained:
+                # Opening the source draws. Until a batch comes of it, a save must not show that.
+                self._rng_before_pass = rng.capture(rng.generators_of(source))
+        self._supply.open(source, front, self._resumed)
+
+    def _hand_over(self, phase: Phase, **changes: Any) -> None:
+        position = self._pass_origin = replace(self._pass_origin, phase=phase, **changes)
+        self._resumed = self._rng_before_pass = None
+        if self._auto_boundary and phase is Phase.WITHIN:
+            self._move_to(position)
+            self._boundary_owed = True
+        else:
+            self._untrained.append(position)
+
+    def _end_pass(self) -> bool:
+        """Whether the loop is over: a hook that restores sends it back instead."""
+        self._supply.close()
+        if self.position.phase is Phase.ENDED and not self._untrained:
+            self._resumed = None  # Its boundary has fired already.
+            self._move_to(self.position.next_epoch())
+            return True
+        self._hand_over(Phase.ENDED)
+        return self._end_epochs()
+
+    def _end_step(self) -> None:
+        if self.tracker:
+            self.tracker.step()
+        self.runner.fire(Boundary(self.position.step, self.position.epoch))
+
+    def _end_epochs(self) -> bool:
+        while self._untrained and self._untrained[0].phase is Phase.ENDED:
+            ended = self._untrained.popleft()
+            self._move_to(ended)
+            self.runner.fire(Boundary(ended.step, ended.epoch, end_of_epoch=True))
+            if self.position is not ended:
+                return False
+            self._move_to(ended.next_epoch())
+        return True
+
+    def _move_to(self, position: Position) -> None:
+        self.position = position
+        self.crew.board.step = position.step

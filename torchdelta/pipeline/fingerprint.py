@@ -1,0 +1,55 @@
+"""A cheap hash of batches, to tell whether a replay met the same ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from torchdelta.storage.tensors import raw_bytes
+
+# Another order shows in any part of a batch, so a sample will do.
+_ELEMENTS = 256
+_ITEMS = 16
+_DEPTH = 4
+
+
+def fingerprint(batch: Any, previous: int) -> int:
+    """A hash of `batch` and, through `previous`, of those before it. The same in any process."""
+    digest = xxhash.xxh3_64(seed=previous)
+    _feed(digest, batch, _DEPTH)
+    return digest.intdigest() >> 1
+
+
+def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
+    if isinstance(value, int | float | np.generic):
+        digest.update(str(value).encode())
+    elif isinstance(value, str | bytes):
+        sample = value[:_ELEMENTS]
+        digest.update(sample.encode(errors="replace") if isinstance(sample, str) else sample)
+    elif isinstance(value, torch.Tensor):
+        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            digest.update(_sample(value))
+    elif isinstance(value, np.ndarray):
+        if not value.dtype.hasobject:
+            digest.update(value.flat[:: value.size // _ELEMENTS + 1].tobytes())
+    elif depth:
+        if not isinstance(value, Mapping | list | tuple):
+            value = getattr(value, "__dict__", {})
+        if isinstance(value, Mapping):
+            # Sorted, because a dict built from a set has another order in each process.
+            value = [value[key] for key in sorted(value, key=str)[:_ITEMS]]
+        for item in islice(value, _ITEMS):
+            _feed(digest, item, depth - 1)
+
+
+def _sample(tensor: torch.Tensor) -> bytes | memoryview:
+    stride = tensor.numel() // _ELEMENTS + 1
+    try:
+        return tensor.numpy().flat[::stride].tobytes()  # Keeps the GIL, unlike torch's operators.
+    except (TypeError, RuntimeError):
+        return b"" if tensor.is_quantized else raw_bytes(tensor.flatten()[::stride])

@@ -1,0 +1,100 @@
+"""What runs between steps, and when."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchdelta.pipeline.stage import Stage
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The moment after `step`, counted from 1 over all epochs, and before the next."""
+
+    step: int
+    epoch: int
+    end_of_epoch: bool = False
+
+
+class Hook(ABC):
+    """Work at boundaries. It runs on the training thread of every rank, with the clocks stopped.
+
+    If it raises on one rank, the others get PeerFailedError before any goes on.
+    """
+
+    predictable = False
+    """Whether `due` answers alike on all ranks. If not, they vote at each boundary."""
+
+    def attach(self, stage: Stage) -> None:  # noqa: B027
+        """Called once, when the stage is built."""
+
+    def due(self, boundary: Boundary) -> bool:
+        """Whether to run. If any rank says yes, the hook runs on all."""
+        return True
+
+    @abstractmethod
+    def __call__(self, boundary: Boundary) -> None:
+        """Does the work."""
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, when the stage shuts down."""
+
+
+class _Adapted(Hook):
+    """A plain callable, or an object that has some of a hook's methods."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+        self.predictable = getattr(target, "predictable", not hasattr(target, "due"))
+        for method in ("attach", "due", "close"):
+            if hasattr(target, method):
+                setattr(self, method, getattr(target, method))
+
+    def __call__(self, boundary: Boundary) -> None:
+        self._target(boundary)
+
+
+def named_hooks(hooks: Any) -> dict[str, Hook]:
+    """The hooks in order, under the names that errors and `stats()` use."""
+    if callable(hooks) or not hasattr(hooks, "__iter__"):
+        raise TypeError("`hooks` must be a list, such as `hooks=[checkpoints]`.")
+    named: dict[str, Hook] = {}
+    for hook in hooks:
+        if not callable(hook) or isinstance(hook, type):
+            raise TypeError(f"A hook must be a Hook or a function of a Boundary, not {hook!r}.")
+        name = getattr(hook, "__name__", type(hook).__name__)
+        name = f"{name}#{len(named)}" if name in named else name
+        named[name] = hook if isinstance(hook, Hook) else _Adapted(hook)
+    return named
+
+
+class Schedule:
+    """`every` so many steps or so much time, and at an epoch's end unless that step is done."""
+
+    def __init__(self, every: int | timedelta, clock: Callable[[], float] = time.monotonic) -> None:
+        if isinstance(every, bool) or not isinstance(every, Integral | timedelta):
+            raise TypeError(f"`every` must be a number of steps or a timedelta, not {every!r}.")
+        if every <= (timedelta(0) if isinstance(every, timedelta) else 0):
+            raise ValueError(f"`every` must be positive, not {every!r}.")
+        self._every, self._clock = every, clock
+        self.predictable = not isinstance(every, timedelta)
+        self._last_step: int | None = None
+        self._last_time = clock()
+
+    def due(self, boundary: Boundary) -> bool:
+        if boundary.end_of_epoch:
+            return boundary.step != self._last_step
+        if isinstance(self._every, timedelta):
+            return self._clock() - self._last_time >= self._every.total_seconds()
+        return boundary.step % self._every == 0
+
+    def done(self, step: int | None) -> None:
+        """Notes the step that is now stored, or None if no step is known to be."""
+        self._last_step, self._last_time = step, self._clock()

@@ -1,0 +1,77 @@
+"""How far training has got in the data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+from torchdelta.errors import PositionError
+from torchdelta.pipeline.rng import RngState
+
+FORMAT = 1
+
+
+class Phase(Enum):
+    BEFORE = "before"  # The epoch has not begun.
+    WITHIN = "within"
+    ENDED = "ended"  # Its end is agreed, but the loop has not yet been told.
+
+
+class Bookmark(NamedTuple):
+    """How to get a source back to just after its `offset`th batch of a pass.
+
+    That is `state` if the source has one. If not, it is a replay from `start`, the RNG when the
+    pass began, checked by the fingerprints of the `first` batch and of all up to the `last`.
+    """
+
+    offset: int
+    state: Any = None
+    start: RngState | None = None
+    first: int = 0
+    last: int = 0
+    generators: tuple[torch.Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class Position:
+    """`passes` counts those begun, finished or not. `seed` is for sources that we seed."""
+
+    step: int = 0
+    epoch: int = 0
+    passes: int = 0
+    phase: Phase = Phase.BEFORE
+    bookmark: Bookmark | None = None
+    seed: int | None = None
+
+    def next_epoch(self) -> Position:
+        return replace(self, epoch=self.epoch + 1, phase=Phase.BEFORE)
+
+    def epoch_restarted(self) -> Position:
+        if self.phase is Phase.WITHIN:
+            return replace(self, phase=Phase.BEFORE, bookmark=None)
+        return replace(self, bookmark=None)
+
+    def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:
+        # The generators are part of `rng`, or of a replay's outcome.
+        bookmark = self.bookmark and self.bookmark._replace(generators=())._asdict()
+        fields = {**vars(self), "phase": self.phase.value, "bookmark": bookmark}
+        return {"format": FORMAT, **fields, "world_size": world_size, "rng": rng}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> tuple[Position, RngState, int]:
+        try:
+            if state["format"] > FORMAT:
+                raise PositionError(
+                    f"this position has format {state['format']}, and this release reads up to "
+                    f"{FORMAT}. Upgrade torchdelta."
+                )
+            bookmark = state["bookmark"] and Bookmark(**state["bookmark"])
+            counts = state["step"], state["epoch"], state["passes"]
+            position = cls(*counts, Phase(state["phase"]), bookmark, state["seed"])
+            return position, state["rng"], state["world_size"]
+        except (TypeError, ValueError, LookupError) as error:
+            raise ValueError(f"This is not a `FullSync.state_dict()`: {error!r}.") from error

@@ -1,0 +1,131 @@
+"""One pass over a source, from its start or from a bookmark. Runs on the helper thread."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from torchdelta.errors import PositionError
+from torchdelta.pipeline import rng
+from torchdelta.pipeline.fingerprint import fingerprint
+from torchdelta.pipeline.position import Bookmark, Phase, Position
+
+logger = logging.getLogger("torchdelta")
+
+Reader = Generator[tuple[Any, Bookmark] | None, None, None]
+"""Yields each batch with the bookmark after it, and None for each batch that a replay skips."""
+
+_CURE = (
+    "Seed the source from the epoch (`torch.manual_seed`, a `generator=`, `set_epoch`), or give it "
+    "`state_dict` and `load_state_dict`. To go on from the epoch's start instead, call "
+    "`restart_epoch()` on the stage after restoring."
+)
+
+
+def read_pass(source: Any, position: Position, resumed: rng.RngState | None) -> Reader:
+    """The pass that follows `position`. `resumed` is the saved RNG, if the position was loaded."""
+    generators = rng.generators_of(source)
+    bookmark = position.bookmark if resumed else None
+    if resumed and position.phase is not Phase.WITHIN:
+        _catch_up(source, position)
+    if position.phase is Phase.ENDED:
+        if resumed:
+            rng.apply(resumed, generators)
+        return
+    if resumed and bookmark and position.phase is Phase.WITHIN:
+        if bookmark.start is None:
+            batches = _reopen(source, bookmark)
+        else:
+            _start_workers(source, earlier_passes=position.passes - 1)
+            batches = yield from _replay(source, bookmark)
+        rng.apply(resumed)
+    else:
+        bookmark = Bookmark(0, start=None if is_stateful(source) else rng.capture(generators))
+        batches = iter(source)
+    offset, _, start, first, last, _ = bookmark
+    while (batch := next(batches, _END)) is not _END:
+        offset, state = offset + 1, None
+        if start is None:
+            state = copy.deepcopy(source.state_dict())  # It may alias what the next fetch changes.
+        else:
+            last = fingerprint(batch, last)
+            first = last if offset == 1 else first
+        states = tuple(generator.get_state() for generator in generators)
+        yield batch, Bookmark(offset, state, start, first, last, states)
+
+
+def is_stateful(source: Any) -> bool:
+    # DataLoader2 has the methods, but its state is a pickled graph with no place in the epoch.
+    if any(kind.__module__.startswith("torchdata.dataloader2") for kind in type(source).__mro__):
+        return False
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def is_one_shot(source: Any) -> bool:
+    """Whether a new pass would only go on with the old one, as with a generator."""
+    return isinstance(source, Iterator) and type(source).__module__ in ("builtins", "itertools")
+
+
+_END: Any = object()
+
+
+def _reopen(source: Any, bookmark: Bookmark) -> Iterator[Any]:
+    if not is_stateful(source):
+        raise PositionError(
+            f"the position was saved by a source with `state_dict`, which {type(source).__name__} "
+            "lacks. Use the same kind of source, or call `restart_epoch()` after restoring."
+        )
+    source.load_state_dict(copy.deepcopy(bookmark.state))
+    if not getattr(source, "restart_on_stop_iteration", False):
+        return iter(source)
+    # A nodes.Loader would slip into its next epoch if the bookmark is at the last batch.
+    source.restart_on_stop_iteration = False
+    try:
+        return iter(source)
+    finally:
+        source.restart_on_stop_iteration = True
+
+
+def _catch_up(source: Any, position: Position) -> None:
+    """Leaves a new source as the finished passes left the old one."""
+    with rng.preserved(rng.generators_of(source)):
+        if position.bookmark and position.bookmark.start is None:
+            next(_reopen(source, position.bookmark), None)
+        else:
+            _start_workers(source, earlier_passes=position.passes)
+
+
+def _start_workers(source: Any, earlier_passes: int) -> None:
+    # Persistent workers draw their seed in the loader's first pass alone.
+    if earlier_passes and getattr(source, "persistent_workers", False):
+        iter(source)
+
+
+def _replay(source: Any, bookmark: Bookmark) -> Generator[None, None, Iterator[Any]]:
+    assert bookmark.start is not None
+    rng.apply(bookmark.start, rng.generators_of(source))
+    batches, seen, after_first = iter(source), 0, None
+    for index in range(bookmark.offset):
+        if (batch := next(batches, _END)) is _END:
+            raise PositionError(
+                f"the source ended after {index:,} batches, and the position is after "
+                f"{bookmark.offset:,}. Use the same data, or call `restart_epoch()` on the stage "
+                "after restoring."
+            )
+        seen = fingerprint(batch, seen)
+        if index == 0:
+            if seen != bookmark.first:
+                raise PositionError(f"the source's order differs from the saved run's. {_CURE}")
+            after_first = rng.global_digest()
+        yield None
+    if seen != bookmark.last:
+        if rng.global_digest() == after_first:
+            raise PositionError(f"the source's order differs from the saved run's. {_CURE}")
+        logger.warning(
+            "The source draws from the global RNG as it goes, so only the first of the %d batches "
+            "replayed could be checked. If the draws decide the order, give it its own generator.",
+            bookmark.offset,
+        )
+    return batches

@@ -1,0 +1,244 @@
+"""The rules of the agreement. The hub applies them to all ranks' reports, once a round.
+
+Nothing here waits or talks, and only the hub's clock is read, so all ranks get one verdict.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torchdelta.errors import PeerFailedError, RankError, SyncTimeoutError, name_ranks
+
+_ERROR_GRACE = 0.5  # Seconds for other ranks to meet the same error, and so keep their own.
+_LATEST_WARNING = 60.0
+
+
+class Report(NamedTuple):
+    """Where one rank stands. Steps count from 1 over all epochs."""
+
+    number: int  # Its pass: 1 for the first that it began.
+    origin: Sequence[int]  # The step and the epoch at which that pass began.
+    ready: int  # The last step for which it has fetched a batch.
+    exhausted: bool  # There is none after that.
+    error: str | None  # Why not, if the source raised.
+    left: bool  # It broke out of the pass.
+    step: int  # The last step trained.
+    waiting: int  # The step that it is waiting for, or 0.
+    exchanges: int  # How many exchanges its training thread has entered.
+    topic: str | None  # That of the exchange in which it waits.
+    paused: bool
+    paused_share: float  # Of the time since its last report.
+    farewell: Sequence[Any] | None  # It shuts down: the step at fault, if any, and the cause.
+
+
+class Fault(NamedTuple):
+    """An error for all ranks. Exchanges up to the `exchanges`th can still complete."""
+
+    is_timeout: bool
+    message: str
+    step: int
+    ranks: Sequence[int]
+    exchanges: int = 0
+
+    def error(self) -> RankError:
+        kind = SyncTimeoutError if self.is_timeout else PeerFailedError
+        return kind(self.message, self.step, self.ranks)
+
+
+class Ruling(NamedTuple):
+    number: int  # The pass that the next three are about.
+    cleared: int  # The last step for which all ranks have a batch.
+    dry: Sequence[int] | None  # The ranks whose data ends there, once that is agreed.
+    source_fault: Sequence[Any] | None  # The Fault that ends the pass there instead.
+    fault: Sequence[Any] | None  # The Fault that ends the stage.
+    warning: str | None
+    paused: bool
+
+
+@dataclass
+class _Clock:
+    """The time spent waiting for one step. It is stopped, but never reset."""
+
+    running: float = 0.0
+    stopped: float = 0.0
+    stopped_by: Counter[int] = field(default_factory=Counter)  # In milliseconds.
+    warned: bool = False
+
+
+class _Wait(NamedTuple):
+    number: int
+    step: int
+    topic: str | None
+    exchanges: int
+    left: bool
+
+
+class Referee:
+    def __init__(self, ranks: Sequence[int], timeout: float, pause_timeout: float) -> None:
+        self._ranks, self._timeout, self._pause_timeout = ranks, timeout, pause_timeout
+        self._number, self._cleared = 0, 0
+        self._dry: list[int] | None = None
+        self._source_fault: Fault | None = None
+        self._error_seen: float | None = None
+        self._clocks: dict[tuple[int, int], _Clock] = {}
+        self._ticking: set[tuple[int, int]] = set()
+        self._last_round = 0.0
+        self._reports: dict[int, Report] = {}
+        self._warning: str | None = None
+
+    def rule(self, reports: Sequence[Report], now: float) -> Ruling:
+        self._reports, self._warning = dict(zip(self._ranks, reports, strict=True)), None
+        fault = self._open_pass()
+        if not fault:
+            self._clear(now)
+            fault = self._farewell() or self._time_waits(now)
+        self._last_round = now
+        outcome = self._dry, self._source_fault, fault, self._warning
+        return Ruling(self._number, self._cleared, *outcome, any(r.paused for r in reports))
+
+    @property
+    def _is_over(self) -> bool:
+        return self._dry is not None or self._source_fault is not None
+
+    def _open_pass(self) -> Fault | None:
+        number = min(report.number for report in self._reports.values())
+        if number == self._number:
+            return None
+        origins = {rank: tuple(r.origin) for rank, r in self._reports.items() if r.number == number}
+        behind, ahead = min(origins.values()), max(origins.values())
+        self._number, self._cleared = number, ahead[0]
+        self._dry = self._source_fault = self._error_seen = None
+        if behind == ahead:
+            return None
+        culprits = [rank for rank, origin in origins.items() if origin != ahead]
+        return self._blame(
+            culprits,
+            f"began a pass after step {behind[0]:,} in epoch {behind[1]}, and the others after "
+            f"step {ahead[0]:,} in epoch {ahead[1]}. All ranks must leave the loop at the same "
+            "step, and restore together.",
+        )
+
+    def _clear(self, now: float) -> None:
+        reports = self._reports
+        if self._is_over or any(self._is_gone(r, self._number) for r in reports.values()):
+            return
+        self._cleared = min(report.ready for report in reports.values())
+        short = {rank: r for rank, r in reports.items() if r.ready == self._cleared}
+        # Every rank must answer first, so that each source is read equally far in every run.
+        answered = all(report.exhausted for report in short.values())
+        if failed := [rank for rank, report in short.items() if report.error]:
+            self._error_seen = self._error_seen or now
+            if answered or now - self._error_seen >= _ERROR_GRACE:
+                cause = short[failed[0]].error
+                text = f"could not read the batch for step {self._cleared + 1:,}: {cause}"
+                self._source_fault = self._blame(failed, text)
+        elif answered:
+            self._dry = list(short)
+
+    def _farewell(self) -> Fault | None:
+        leaving = {rank: r.farewell for rank, r in self._reports.items() if r.farewell}
+        if not leaving:
+            return None
+        # A rank that fails takes the others with it, so one that gives a cause is the first to go.
+        if failed := {rank: farewell for rank, farewell in leaving.items() if farewell[1]}:
+            step, cause = next(iter(failed.values()))
+            step = self._cleared + 1 if step is None else step
+            return self._blame(list(failed), f"failed, so step {step:,} cannot end: {cause}", step)
+        return self._desertion(list(leaving))
+
+    def _desertion(self, ranks: list[int]) -> Fault:
+        return self._blame(
+            ranks,
+            f"left the loop after step {self._reports[ranks[0]].step:,}, so step "
+            f"{self._cleared + 1:,} cannot happen. All ranks must break out at the same step.",
+        )
+
+    def _time_waits(self, now: float) -> Fault | None:
+        was_ticking, self._ticking = self._ticking, set()
+        for wait, late in self._waits():
+            gone = [rank for rank in late if self._is_gone(self._reports[rank], wait.number)]
+            if gone and not wait.left:
+                return self._desertion(gone)
+            key = (wait.number, wait.step)
+            clock = self._clocks.setdefault(key, _Clock())
+            if key in was_ticking and key not in self._ticking:
+                self._tick(clock, now - self._last_round)
+            self._ticking.add(key)
+            if fault := self._read_clock(clock, wait, late):
+                return fault
+        trained = min((report.number, report.step) for report in self._reports.values())
+        self._clocks = {key: clock for key, clock in self._clocks.items() if key > trained}
+        return None
+
+    def _waits(self) -> Iterator[tuple[_Wait, list[int]]]:
+        """Each thing that some rank waits for, with the ranks that hold it up."""
+        paused = any(report.paused and report.waiting for report in self._reports.values())
+        waits = {
+            _Wait(r.number, r.waiting, r.topic, r.exchanges if r.topic else 0, r.left): None
+            for r in self._reports.values()
+            if r.waiting
+        }
+        for wait in sorted(waits, key=lambda wait: wait[:2]):
+            late = [rank for rank, report in self._reports.items() if self._holds_up(report, wait)]
+            if late or paused:
+                yield wait, late
+
+    def _holds_up(self, report: Report, wait: _Wait) -> bool:
+        if wait.topic:
+            return report.exchanges < wait.exchanges
+        if wait.number == self._number and (self._is_over or wait.step <= self._cleared):
+            return False
+        if report.number != wait.number or report.left:
+            return True
+        return report.ready < wait.step and not report.exhausted
+
+    @staticmethod
+    def _is_gone(report: Report, number: int) -> bool:
+        return report.number > number or (report.number == number and report.left)
+
+    def _tick(self, clock: _Clock, elapsed: float) -> None:
+        shares = {rank: r.paused_share for rank, r in self._reports.items() if r.paused_share}
+        stopped = elapsed * max(shares.values(), default=0.0)
+        clock.running += elapsed - stopped
+        clock.stopped += stopped
+        clock.stopped_by.update({rank: round(1000 * elapsed * s) for rank, s in shares.items()})
+
+    def _read_clock(self, clock: _Clock, wait: _Wait, late: list[int]) -> Fault | None:
+        if clock.stopped > self._pause_timeout:
+            # Every rank runs hooks for a moment; name those that took real time.
+            least = max(clock.stopped_by.values()) / 20
+            return self._blame(
+                [rank for rank, time in clock.stopped_by.items() if time >= least],
+                f"stayed paused, in hooks or in a replay for over {self._pause_timeout:g} s before "
+                f"step {wait.step:,}. Call `resume()`, or raise `pause_timeout`.",
+                wait.step,
+                is_timeout=True,
+            )
+        if not late:
+            return None
+        if clock.running > self._timeout:
+            text = self._lateness(wait, late, f"{self._timeout:g}")
+            cure = "data source" if wait.topic is None else "training step and its calls"
+            text += f" Check that rank's {cure}, or raise `timeout`."
+            return self._blame(late, text, wait.step, is_timeout=True)
+        if not clock.warned and clock.running > min(self._timeout / 3, _LATEST_WARNING):
+            clock.warned = True
+            text = self._lateness(wait, late, f"{clock.running:.1f}")
+            self._warning = f"{name_ranks(late)} {text} The timeout is {self._timeout:g} s."
+        return None
+
+    def _lateness(self, wait: _Wait, late: list[int], seconds: str) -> str:
+        lack = f"had not reached {wait.topic} before" if wait.topic else "had no batch for"
+        ready = set(self._ranks).difference(late)
+        others = f" ({name_ranks(ready)} {'was' if len(ready) == 1 else 'were'} ready)"
+        return f"{lack} step {wait.step:,} after {seconds} s{others if ready else ''}."
+
+    def _blame(
+        self, ranks: list[int], text: str, step: int | None = None, *, is_timeout: bool = False
+    ) -> Fault:
+        step = self._cleared + 1 if step is None else step
+        exchanges = min(self._reports[rank].exchanges for rank in ranks)
+        return Fault(is_timeout, f"{name_ranks(ranks)} {text}", step, sorted(ranks), exchanges)

@@ -1,0 +1,91 @@
+"""This process's random number generators, as state that needs no pickle."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+RngState = dict[str, Any]
+
+_ACCELERATORS = ("cuda", "xpu")
+_SAMPLING_PARTS = ("sampler", "batch_sampler", "dataset")
+
+
+def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
+    """The global generators of torch, Python and numpy, and the given ones."""
+    version, words, gauss = random.getstate()
+    numpy: Any = np.random.get_state(legacy=False)
+    if "key" in numpy["state"] and numpy["bit_generator"] == "MT19937":
+        numpy["state"]["key"] = _pack(numpy["state"]["key"])
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": [version, _pack(words), gauss],
+        "numpy": numpy,
+        "generators": [generator.get_state() for generator in generators],
+    }
+    for name in _ACCELERATORS:
+        if getattr(torch, name).is_initialized():
+            state[name] = getattr(torch, name).get_rng_state()
+    return state
+
+
+def apply(state: RngState, generators: Sequence[torch.Generator] = ()) -> None:
+    torch.set_rng_state(state["torch"])
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(_unpack(words).tolist()), gauss))
+    numpy = state["numpy"]
+    if numpy["bit_generator"] == "MT19937":
+        numpy = {**numpy, "state": {**numpy["state"], "key": _unpack(numpy["state"]["key"])}}
+    np.random.set_state(numpy)
+    set_generators(generators, state["generators"])
+    for name in _ACCELERATORS:
+        if name in state and getattr(torch, name).is_available():
+            getattr(torch, name).set_rng_state(state[name])
+
+
+def set_generators(generators: Sequence[torch.Generator], states: Sequence[torch.Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
+
+
+@contextmanager
+def preserved(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    state = capture(generators)
+    try:
+        yield
+    finally:
+        apply(state, generators)
+
+
+def global_digest() -> int:
+    """A number that changes whenever anything draws from a global CPU generator."""
+    numpy: Any = np.random.get_state(legacy=False)["state"]
+    words = tuple(np.asarray(part).tobytes() for part in numpy.values() if np.ndim(part))
+    counters = tuple(part for part in numpy.values() if not np.ndim(part))
+    return hash((torch.get_rng_state().numpy().tobytes(), random.getstate(), words, counters))
+
+
+def generators_of(source: Any) -> list[torch.Generator]:
+    """The generators of a loader, its samplers and its dataset."""
+    found, parts = [], [source]
+    for part in parts:
+        fields = getattr(part, "__dict__", {})
+        generator = fields.get("generator")
+        if isinstance(generator, torch.Generator) and generator not in found:
+            found.append(generator)
+        inner = [fields[name] for name in _SAMPLING_PARTS if name in fields]
+        parts.extend(new for new in inner if not any(new is seen for seen in parts))
+    return found
+
+
+def _pack(words: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(words, np.uint32).view(np.int32))
+
+
+def _unpack(words: torch.Tensor) -> Any:
+    return words.numpy().view(np.uint32)

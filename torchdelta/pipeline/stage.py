@@ -1,0 +1,179 @@
+"""FullSync, and the public face that it shares with its torchdata forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe
+
+from torchdelta.errors import TorchDeltaError
+from torchdelta.pipeline.controller import Controller
+from torchdelta.pipeline.crew import Crew
+from torchdelta.pipeline.hooks import Boundary, named_hooks
+from torchdelta.pipeline.stats import Stats
+from torchdelta.tracking import ModelDeltaTracker
+
+S = TypeVar("S", bound="Stage")
+
+DEFAULT_TIMEOUT = 1800.0
+_LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit gloo's clock, in nanoseconds.
+
+
+class Stage:
+    """All of FullSync but the way it is iterated. Calls are local unless they say otherwise."""
+
+    source: Any
+    _controller: Controller
+
+    def __init__(
+        self,
+        source: Any,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
+        *,
+        tracker: ModelDeltaTracker | None = None,
+        hooks: Iterable[Callable[[Boundary], object]] = (),
+        prefetch: int = 4,
+        group: dist.ProcessGroup | None = None,
+        pause_timeout: float | timedelta = DEFAULT_TIMEOUT,
+        auto_boundary: bool = True,
+    ) -> None:
+        if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
+            raise TypeError(f"`source` must be iterable, like a DataLoader, not {source!r}.")
+        if tracker is not None and not isinstance(tracker, ModelDeltaTracker):
+            raise TypeError(f"`tracker` must be a ModelDeltaTracker, not {type(tracker).__name__}.")
+        if isinstance(prefetch, bool) or not isinstance(prefetch, Integral):
+            raise TypeError(f"`prefetch` must be a number of batches, not {prefetch!r}.")
+        if prefetch < 0:
+            raise ValueError(f"`prefetch` must be 0 or more, not {prefetch}.")
+        timeouts = _seconds("timeout", timeout), _seconds("pause_timeout", pause_timeout)
+        crew, named = Crew(_checked_group(group), *timeouts), named_hooks(hooks)
+        self.source = source
+        self._controller = Controller(
+            crew, tracker, named, prefetch=int(prefetch), auto_boundary=auto_boundary
+        )
+        for hook in named.values():
+            hook.attach(self)
+
+    @property
+    def step(self) -> int:
+        """The batches handed over in all epochs, or the `step_done()` calls."""
+        return self._controller.position.step
+
+    @property
+    def epoch(self) -> int:
+        """The epochs that have run to their end."""
+        return self._controller.position.epoch
+
+    def step_done(self) -> None:
+        """With `auto_boundary=False`: the oldest batch pulled is trained. Runs the hooks.
+
+        Collective, on the training thread. Raises what a hook raises, or PeerFailedError.
+        """
+        self._controller.step_done()
+
+    def pause(self) -> None:
+        """Stops fetching and hand-overs on this rank, and the clocks on all. From any thread.
+
+        Returns once no fetch is in flight, or raises SyncTimeoutError after `timeout`.
+        """
+        self._controller.pauses.pause()
+
+    def resume(self) -> None:
+        """Undoes `pause()`, however often it was called. From any thread; never blocks."""
+        self._controller.pauses.resume()
+
+    def paused(self) -> AbstractContextManager[None]:
+        """A pause for the length of a `with` block. Blocks may nest, and `resume()` ends none."""
+        return self._controller.pauses.paused()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's position and RNG, as a copy that counts the batch in hand as done."""
+        return self._controller.state_dict(self.source)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from `state`. Raises TorchDeltaError inside a pass."""
+        if self._controller.in_loop:
+            raise TorchDeltaError(
+                "the state was loaded after `iter()`, and that pass has not ended. Call "
+                "`load_state_dict` before the loop, or drop the iterator first."
+            )
+        self._controller.load(state, self.source)
+
+    def restart_epoch(self) -> None:
+        """Forgets the place within the epoch, keeping `step` and `epoch`. Call it on all ranks."""
+        self._controller.restart_epoch()
+
+    def stats(self) -> Stats:
+        """This rank's waits, hook times and dropped batches. From any thread; never blocks."""
+        return self._controller.stats()
+
+    def gather_stats(self) -> list[Stats]:
+        """Every rank's `stats()`. Collective, on the training thread, before shutdown."""
+        return list(self._controller.crew.meeting("gather_stats()").agree(self.stats()))
+
+    def shutdown(self) -> None:
+        """Ends the helper threads, and closes the hooks, which wait for their last writes.
+
+        From any thread, any number of times. Raises CheckpointError if a last write failed.
+        """
+        self._controller.shutdown()
+
+    def __enter__(self: S) -> S:
+        self._controller.adopt_thread()
+        self._controller.crew.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._controller.shutdown(error)
+
+
+class FullSync(Stage, IterDataPipe[Any]):
+    """The last stage of an input pipeline: all ranks get a batch, or none does.
+
+    Iterating is collective. It raises SyncTimeoutError or PeerFailedError alike on all ranks.
+
+    Args:
+        source: Any iterable. One with `state_dict` resumes without a replay.
+        timeout: The seconds that ranks wait for each other's batch, pauses and hooks aside.
+        tracker: Sees each batch as it is handed over.
+        hooks: Run in order at each boundary for which they are due.
+        prefetch: How many batches to fetch ahead. With 0, each is fetched on demand.
+        group: The ranks that take part; by default all.
+        pause_timeout: The seconds for which pauses and hooks may hold up one step.
+        auto_boundary: False for a trainer that pulls batches ahead and calls `step_done()`.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._controller.begin(self.source)
+
+    def is_replicable(self) -> bool:
+        """Keeps DataLoader2 from moving the stage into its workers."""
+        return False
+
+
+def controller_of(stage: Stage) -> Controller:
+    """For this library's own hooks and adapters."""
+    return stage._controller
+
+
+def _seconds(name: str, given: Any) -> float:
+    seconds = given.total_seconds() if isinstance(given, timedelta) else given
+    if isinstance(seconds, bool) or not isinstance(seconds, Real):
+        raise TypeError(f"`{name}` must be a number of seconds or a timedelta, not {given!r}.")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"`{name}` must be positive and finite, not {given!r}.")
+    return min(float(seconds), _LONGEST_TIMEOUT)
+
+
+def _checked_group(group: Any) -> dist.ProcessGroup | None:
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("This rank is not in `group`. Build the stage on the group's ranks only.")
+    raise TypeError(f"`group` must be a ProcessGroup, from `new_group`, not {group!r}.")

@@ -1,0 +1,152 @@
+"""The few file operations that a log needs, made durable. Names are relative to its root."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import fsspec
+import safetensors
+import safetensors.torch
+import torch
+import xxhash
+from fsspec.implementations.local import LocalFileSystem
+
+PathLike = str | os.PathLike[str]
+Chunks = Iterable[bytes | memoryview]
+
+
+def open_directory(path: PathLike) -> Directory:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"`path` must be a directory's path or URL, not {path!r}.")
+    if not os.fspath(path):
+        raise ValueError("`path` is empty. Name a directory for the versions.")
+    fs, root = fsspec.core.url_to_fs(os.fspath(path))
+    return (LocalDirectory if isinstance(fs, LocalFileSystem) else Directory)(fs, root)
+
+
+class Directory:
+    """A directory on a store where a file appears whole when it is closed."""
+
+    def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        self.fs, self.root = fs, root.rstrip("/")
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def names(self, folder: str = "") -> list[str]:
+        self.fs.invalidate_cache()
+        try:
+            entries = self.fs.ls(self.path(folder), detail=False)
+        except FileNotFoundError:
+            return []
+        return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
+
+    def exists(self, name: str) -> bool:
+        self.fs.invalidate_cache()
+        return bool(self.fs.exists(self.path(name)))
+
+    def read(self, name: str) -> bytes:
+        return bytes(self.fs.cat_file(self.path(name)))
+
+    def size(self, name: str) -> int:
+        return int(self.fs.size(self.path(name)))
+
+    def load(self, name: str, checksum: str) -> dict[str, torch.Tensor]:
+        """A safetensors file's tensors, which outlive the file. Raises ValueError on damage."""
+        content = self.read(name)
+        _check(content, checksum)
+        return safetensors.torch.load(content)
+
+    def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
+        """Writes a new file, and returns its size and checksum."""
+        digest, size = xxhash.xxh3_64(), 0
+        self._make_parent(name)
+        with self.fs.open(self.path(name), "wb") as file:
+            for chunk in chunks:
+                digest.update(chunk)
+                size += len(chunk)
+                file.write(chunk)
+            self._flush(file)
+        return size, digest.hexdigest()
+
+    def commit(self, name: str, content: bytes, *, replace: bool = False) -> None:
+        """Makes a small file appear whole. Without `replace`, a taken name is FileExistsError."""
+        self._make_parent(name)
+        self.fs.pipe_file(self.path(name), content, mode="overwrite" if replace else "create")
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path(name))
+
+    def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            self.fs.rmdir(self.path(folder))
+
+    def _make_parent(self, name: str) -> None:
+        """Object stores have no directories to make."""
+
+    def _flush(self, file: fsspec.spec.AbstractBufferedFile) -> None:
+        """Closing the file is what stores it."""
+
+
+class LocalDirectory(Directory):
+    """A directory on a disk, where only fsync and an atomic rename make a file safe."""
+
+    def load(self, name: str, checksum: str) -> dict[str, torch.Tensor]:
+        with (
+            open(self.path(name), "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            _check(content, checksum)
+        return safetensors.torch.load_file(self.path(name))  # Mapped, so it takes no memory yet.
+
+    def commit(self, name: str, content: bytes, *, replace: bool = False) -> None:
+        draft, final = f"{name}.{secrets.token_hex(8)}.tmp", self.path(name)
+        try:
+            self.write(draft, [content])
+            # The names of the files that this one vouches for must be on the disk before it is.
+            _sync(os.path.dirname(final))
+            (os.replace if replace else _rename_if_free)(self.path(draft), final)
+        finally:
+            self.remove(draft)
+        _sync(os.path.dirname(final))
+
+    def _make_parent(self, name: str) -> None:
+        missing = [folder for folder in Path(self.path(name)).parents if not folder.exists()]
+        for folder in reversed(missing):
+            folder.mkdir(exist_ok=True)
+            _sync(folder.parent)
+
+    def _flush(self, file: fsspec.spec.AbstractBufferedFile) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check(content: bytes | mmap.mmap, checksum: str) -> None:
+    if xxhash.xxh3_64_hexdigest(content) != checksum:
+        raise ValueError("its checksum does not match")
+
+
+def _rename_if_free(draft: str, final: str) -> None:
+    try:
+        os.link(draft, final)  # Unlike a rename, this fails if the name is taken.
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        if os.path.exists(final):  # The best that a file system without hard links allows.
+            raise FileExistsError(final) from None
+        os.rename(draft, final)
+
+
+def _sync(folder: PathLike) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

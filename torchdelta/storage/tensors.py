@@ -1,0 +1,77 @@
+"""Tensors as the bytes of a safetensors file."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+DTYPE_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+DTYPES = {dtype_name(dtype): dtype for dtype in DTYPE_CODES}
+
+
+class Spec(NamedTuple):
+    """A tensor's type and shape."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Spec:
+        return cls(tensor.dtype, tuple(tensor.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The tensor's bytes in row order: its own memory if it is contiguous and on the CPU."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # A tensor of one element or none counts as contiguous whatever its stride.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+    """A safetensors file in parts. The library writes only to a local path or into a full copy."""
+    # Widest types first, so that every tensor is aligned in a mapped file.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    header, end = {}, 0
+    for name, tensor in ordered:
+        start, end = end, end + tensor.nbytes
+        code, shape = DTYPE_CODES[tensor.dtype], list(tensor.shape)
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for _, tensor in ordered:
+        yield raw_bytes(tensor)

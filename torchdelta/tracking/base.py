@@ -1,0 +1,86 @@
+"""The contract between a tracker and those who read it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+HOOK_CONSUMERS = "torchdelta/"
+"""The prefix of the consumers that hooks register. They need ids only, in any mode."""
+
+
+class TrackingMode(Enum):
+    """What a tracker keeps of a dirty row: its id, or also its value before it changed."""
+
+    ID_ONLY = "id_only"
+    EMBEDDING = "embedding"
+
+
+class UniqueRows(NamedTuple):
+    """A table's dirty rows: sorted int64 `ids`, and in EMBEDDING mode their first values."""
+
+    ids: torch.Tensor
+    states: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The rows taken from one consumer. For each table: sorted int64 ids, or None for all rows."""
+
+    consumer: str
+    ids: dict[str, torch.Tensor | None]
+    states: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+class ModelDeltaTracker(ABC):
+    """Knows which rows of a model's tables changed since each consumer last looked.
+
+    Every method is local, returns at once, and belongs to the training thread. Tables go by their
+    module's qualified name. A tracker may report too many rows but never too few, and that
+    includes those that a restore overwrites.
+    """
+
+    model: nn.Module
+    optimizers: Sequence[torch.optim.Optimizer]
+
+    @abstractmethod
+    def observe(self, batch: Any) -> None:
+        """Sees a batch as it is handed to the training loop."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Learns that a training step is over."""
+
+    @abstractmethod
+    def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
+        """The consumer's dirty rows, by table. Reading does not clear them."""
+
+    def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
+        """The ids of the consumer's dirty rows, by table, as sorted int64."""
+        return {name: rows.ids for name, rows in self.get_unique(consumer).items()}
+
+    def clear(self, consumer: str = "default") -> None:
+        """Starts a new window for the consumer."""
+        self.commit(self.take(consumer))
+
+    @abstractmethod
+    def register(self, consumer: str) -> None:
+        """Adds a consumer, with no dirty rows, unless it exists."""
+
+    @abstractmethod
+    def take(self, consumer: str) -> Delta:
+        """Swaps the consumer's dirty rows out. A table left out counts as changed in every row."""
+
+    @abstractmethod
+    def commit(self, delta: Delta) -> None:
+        """Learns that the rows taken are stored."""
+
+    @abstractmethod
+    def abort(self, delta: Delta) -> None:
+        """Puts the rows taken back."""

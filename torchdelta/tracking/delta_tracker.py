@@ -1,0 +1,219 @@
+"""The tracker for tables that are indexed by row."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchdelta.tables import find_tables
+from torchdelta.tracking.audit import Audit
+from torchdelta.tracking.base import (
+    HOOK_CONSUMERS,
+    Delta,
+    ModelDeltaTracker,
+    TrackingMode,
+    UniqueRows,
+)
+from torchdelta.tracking.dirty import Ids
+from torchdelta.tracking.listeners import listen_to_optimizers
+from torchdelta.tracking.watch import TableWatch
+
+
+class DeltaTracker(ModelDeltaTracker):
+    """Tracks the rows of a model's `nn.Embedding` and `nn.EmbeddingBag` tables.
+
+    Args:
+        model: The model, with or without its DDP or torch.compile wrapper.
+        optimizer: One or a list. These are what a checkpoint stores.
+        ids: Maps a batch to `{table: ids}`, to mark and check them as the batch is handed over.
+            Optional, since the tracker also sees the tables' lookups and gradients.
+        mode: With EMBEDDING, `get_unique` also gives each row's first value in the window.
+        consumers: Names under which to read the dirty rows, each at its own pace.
+        audit: Keep a full copy of the tables, and raise TrackingError from `take` for a row that
+            changed without being marked.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        *,
+        ids: Callable[[Any], Mapping[str, Any]] | None = None,
+        mode: TrackingMode = TrackingMode.ID_ONLY,
+        consumers: Iterable[str] = ("default",),
+        audit: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
+        if ids is not None and not callable(ids):
+            raise TypeError('`ids` must be a function, such as `lambda b: {"users": b["user"]}`.')
+        if not isinstance(mode, TrackingMode):
+            raise TypeError(f"`mode` must be a TrackingMode, not {mode!r}.")
+        names = _consumer_names(consumers)
+        self.model, self.optimizers = model, _optimizer_list(optimizer)
+        self._ids_of, self._mode = ids, mode
+        tables = find_tables(model)
+        readers = Counter(id(table.weight) for table in tables.values())
+        self._watches = {
+            name: TableWatch(name, table, self.optimizers, shared=readers[id(table.weight)] > 1)
+            for name, table in tables.items()
+        }
+        self._audits = [Audit(watch) for watch in self._watches.values()] if audit else []
+        self._consumers: list[str] = []
+        for name in names:
+            self.register(name)
+        listen_to_optimizers(self)
+
+    def observe(self, batch: Any) -> None:
+        """Marks the batch's ids. Raises as `mark` does, with no table marked."""
+        if self._ids_of is None:
+            return
+        named = self._ids_of(batch)
+        if not isinstance(named, Mapping):
+            raise TypeError(
+                f"`ids` must return a dict of table to ids, not {type(named).__name__}."
+            )
+        checked = {name: self._checked(name, ids) for name, ids in named.items()}
+        for name, ids in checked.items():
+            self._watches[name].mark(ids)
+
+    def mark(self, table: str, ids: Any = None) -> None:
+        """Declares rows, or all, as edited through `.data` or numpy.
+
+        Raises ValueError for an unknown table or an id out of range, and TypeError for ids that are
+        not integers.
+        """
+        self._watch(table).mark(None if ids is None else self._checked(table, ids))
+
+    def step(self) -> None:
+        """Has nothing to do: rows are marked when an optimizer updates them."""
+
+    def register(self, consumer: str) -> None:
+        if consumer in self._consumers:
+            return
+        (consumer,) = _consumer_names([consumer])
+        self._consumers.append(consumer)
+        keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
+        for watch in self._watches.values():
+            watch.register(consumer, keep_values=keeps)
+
+    def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
+        ids, states = self.get_unique_ids(consumer), self._first_values(consumer)
+        return {name: UniqueRows(rows, states.get(name)) for name, rows in ids.items()}
+
+    def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
+        self._catch_up(consumer)
+        found = {}
+        for name, watch in self._watches.items():
+            ids = watch.dirty.read(consumer)
+            found[name] = torch.arange(watch.dirty.rows) if ids is None else torch.from_numpy(ids)
+        return found
+
+    def take(self, consumer: str) -> Delta:
+        self._catch_up(consumer)
+        for audit in self._audits:
+            audit.check()
+        delta = Delta(consumer, {}, self._first_values(consumer))
+        for name, watch in self._watches.items():
+            ids = watch.dirty.take(consumer)
+            delta.ids[name] = None if ids is None else torch.from_numpy(ids)
+            if name in delta.states:
+                watch.first_values[consumer].clear()
+        return delta
+
+    def commit(self, delta: Delta) -> None:
+        """Has nothing to release: the delta owns its rows."""
+
+    def abort(self, delta: Delta) -> None:
+        for name, taken in delta.ids.items():
+            watch, ids = self._watches[name], None if taken is None else taken.numpy()
+            watch.dirty.put_back(delta.consumer, ids)
+            if name in delta.states:
+                watch.first_values[delta.consumer].put_back(ids, delta.states[name])
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        for watch, group in self._stepped_by(optimizer):
+            watch.before_step(optimizer, group)
+
+    def after_optimizer_step(self, optimizer: Optimizer) -> None:
+        for watch, group in self._stepped_by(optimizer):
+            watch.after_step(optimizer, group)
+
+    def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[TableWatch, dict[str, Any]]]:
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        for watch in self._watches.values():
+            if (group := groups.get(id(watch.table.weight))) is not None:
+                yield watch, group
+
+    def _catch_up(self, consumer: str) -> None:
+        if consumer not in self._consumers:
+            known = [name for name in self._consumers if not name.startswith(HOOK_CONSUMERS)]
+            raise ValueError(
+                f"There is no consumer {consumer!r}; there are {known}. Name it in `consumers`, "
+                "or call `register`."
+            )
+        for watch in self._watches.values():
+            watch.notice_outside_writes()
+
+    def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:
+        return {
+            name: watch.first_values[consumer].read(watch.table.weight)
+            for name, watch in self._watches.items()
+            if consumer in watch.first_values
+        }
+
+    def _watch(self, table: str) -> TableWatch:
+        if table not in self._watches:
+            raise ValueError(
+                f"The model has no table {table!r}. Its tables: {list(self._watches)}."
+            )
+        return self._watches[table]
+
+    def _checked(self, table: str, given: Any) -> Ids:
+        watch = self._watch(table)
+        try:
+            if isinstance(given, torch.Tensor):
+                given = (given.values() if given.is_nested else given).detach().cpu()
+            array = np.asarray(given)
+        except (TypeError, ValueError):
+            array = np.array(None)
+        if array.size and array.dtype.kind not in "iu":
+            raise TypeError(
+                f"The ids for table {table!r} must be an integer tensor, array or list, not "
+                f"{getattr(given, 'dtype', type(given).__name__)} values. Pass what it looks up."
+            )
+        ids = array.astype(np.int64, copy=False).ravel()
+        if not watch.holds(ids):
+            rows = len(watch.table.weight)
+            raise ValueError(
+                f"Id {ids[(ids < 0) | (ids >= rows)][0]} is out of range for table {table!r}, "
+                f"which has {rows:,} rows. Pass the ids that it looks up, or enlarge it."
+            )
+        return ids
+
+
+def _optimizer_list(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:
+    listed = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    for optimizer in listed:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"`optimizer` must be one optimizer or a list, not {type(optimizer).__name__}."
+            )
+    if len(set(map(id, listed))) < len(listed):
+        raise ValueError("`optimizer` lists the same optimizer twice.")
+    return listed
+
+
+def _consumer_names(given: Iterable[str]) -> list[str]:
+    names = None if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"`consumers` must be a list of names, such as ['default'], not {given!r}.")
+    if len(set(names)) < len(names):
+        raise ValueError(f"`consumers` repeats a name: {names}.")
+    return names

@@ -1,0 +1,44 @@
+"""The value that each dirty row had when one consumer's window first met it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from torchdelta.tracking.dirty import Ids, sorted_unique
+
+
+class FirstValues:
+    def __init__(self, rows: int) -> None:
+        self._known = np.zeros(rows, np.bool_)
+        self._ids: list[Ids] = []
+        self._values: list[torch.Tensor] = []
+
+    def record(self, weight: torch.Tensor, ids: Ids | None) -> None:
+        """Copies the rows that are new to the window; call it before they change."""
+        fresh = np.flatnonzero(~self._known) if ids is None else ids[~self._known[ids]]
+        if len(fresh):
+            fresh = sorted_unique([fresh])
+            self._known[fresh] = True
+            self._ids.append(fresh)
+            self._values.append(weight.detach()[torch.from_numpy(fresh).to(weight.device)])
+
+    def read(self, weight: torch.Tensor) -> torch.Tensor:
+        """The first values, in the order of their ids."""
+        if not self._ids:
+            return weight.detach()[:0].clone()
+        _, first = np.unique(np.concatenate(self._ids), return_index=True)
+        values = torch.cat(self._values)
+        return values[torch.from_numpy(first).to(values.device)]
+
+    def clear(self) -> None:
+        for ids in self._ids:
+            self._known[ids] = False
+        self._ids, self._values = [], []
+
+    def put_back(self, ids: Ids | None, values: torch.Tensor) -> None:
+        ids = np.arange(len(values)) if ids is None else ids
+        self._known[ids] = True
+        # In front, because these are older than any recorded since.
+        self._ids.insert(0, ids)
+        self._values.insert(0, values)

@@ -1,0 +1,53 @@
+"""Which rows an optimizer's step moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import optim
+
+from torchdelta.tracking.dirty import Ids
+
+_USE_SPARSE = "Build the table with sparse=True, and train it with SGD, Adagrad or SparseAdam."
+
+
+def why_every_row_moves(
+    optimizer: optim.Optimizer, group: dict[str, Any], gradient: torch.Tensor | None
+) -> str | None:
+    """The cause and the cure, or None if the step moves only the rows that have a gradient."""
+    kind = type(optimizer)  # Exact, because a subclass may do anything.
+    if kind not in (optim.SGD, optim.Adagrad, optim.SparseAdam):
+        return f"{kind.__name__} may move rows that have no gradient. {_USE_SPARSE}"
+    for option in ("momentum", "weight_decay"):
+        if group.get(option):
+            return (
+                f"{kind.__name__} with {option} moves rows that have no gradient. "
+                f"Give the table a parameter group with {option}=0."
+            )
+    if gradient is not None and not gradient.is_sparse:
+        # Even a zero update can turn -0.0 into 0.0, or 0/0 into NaN.
+        if group.get("maximize"):
+            return f"a dense gradient with maximize=True rewrites every row. {_USE_SPARSE}"
+        if group.get("eps", 1.0) < torch.finfo(gradient.dtype).tiny:
+            return f"Adagrad's eps rounds to zero in {gradient.dtype}. Raise eps."
+    return None
+
+
+def rows_with_gradient(gradient: torch.Tensor) -> Ids:
+    if gradient.is_sparse:
+        return gradient._indices()[0].cpu().numpy()
+    return rows_with_bits(gradient.detach())
+
+
+def rows_with_bits(values: torch.Tensor) -> Ids:
+    """The rows in which any bit is set, so that -0.0 counts."""
+    return np.flatnonzero(as_bits(values).any(dim=1).cpu().numpy())
+
+
+def as_bits(values: torch.Tensor) -> torch.Tensor:
+    """The rows as integers, which compare by their bits even where floats are NaN."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(values.itemsize, torch.int64)
+    rows = values.contiguous().view(integers)
+    return rows.flatten(1) if rows.dim() > 1 else rows[:, None]

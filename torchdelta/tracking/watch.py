@@ -1,0 +1,199 @@
+"""Everything that can change one table, noticed as it happens."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from torchdelta.tables import Table
+from torchdelta.tracking.dirty import DirtyRows, Ids
+from torchdelta.tracking.first_values import FirstValues
+from torchdelta.tracking.listeners import WeakHook
+from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
+from torchdelta.tracking.stamps import GradientStamp, Stamp
+
+logger = logging.getLogger("torchdelta")
+
+_HARMLESS_OUTSIDE_WRITES = 10  # An initialisation or a restore is no cause for a warning.
+
+
+class TableWatch:
+    """Marks a table's rows from its lookups, its gradients and its tensors' version counters.
+
+    Exactness rests on the last two. Under DDP a gradient holds every rank's rows by the time of the
+    step, and a row marked then is marked with its update, however early it was looked up.
+    """
+
+    def __init__(
+        self, name: str, table: Table, optimizers: Sequence[Optimizer], *, shared: bool
+    ) -> None:
+        self.name, self.table = name, table
+        self.dirty = DirtyRows(len(table.weight))
+        self.first_values: dict[str, FirstValues] = {}
+        self._optimizers = optimizers
+        self._shared = shared  # Another table looks the same weight up.
+        self._stamps = self._stamp()
+        self._outside_writes = 0
+        self._warned = False
+        self._marked_gradient: GradientStamp | None = None
+        self._looked_up: NDArray[np.bool_] | None = None
+        self._used_elsewhere = False
+        self._hooked_weight: weakref.ref[torch.Tensor] | None = None
+        self._handles = [
+            table.module.register_forward_pre_hook(WeakHook(self._before_lookup), with_kwargs=True)
+        ]
+        if table.lookup_writes:
+            self._handles.append(table.module.register_forward_hook(WeakHook(self._after_lookup)))
+        weakref.finalize(self, _remove_hooks, self._handles)
+
+    def register(self, consumer: str, *, keep_values: bool) -> None:
+        self.notice_outside_writes()
+        self.dirty.register(consumer)
+        if keep_values:
+            self.first_values[consumer] = FirstValues(self.dirty.rows)
+
+    def tensors(self) -> dict[Any, torch.Tensor]:
+        """The weight, and the optimizers' state that has a row for each of its rows."""
+        weight = self.table.weight
+        found: dict[Any, torch.Tensor] = {"weight": weight}
+        for index, optimizer in enumerate(self._optimizers):
+            for key, value in optimizer.state.get(weight, {}).items():
+                if self.table.has_rows(value):
+                    found[index, key] = value
+        return found
+
+    def holds(self, ids: Ids) -> bool:
+        # As unsigned numbers, negative ids are out of range too.
+        return not len(ids) or int(ids.view(np.uint64).max()) < len(self.table.weight)
+
+    def mark(self, ids: Ids | None) -> None:
+        weight = self.table.weight
+        if len(weight) != self.dirty.rows:
+            self.dirty, ids = self.dirty.resized(len(weight)), None
+            self.first_values = {name: FirstValues(len(weight)) for name in self.first_values}
+            self._looked_up = None
+        for first_values in self.first_values.values():
+            first_values.record(weight, ids)
+        self.dirty.mark(ids)
+
+    def mark_all(self, reason: str) -> None:
+        self.mark(None)
+        if not self._warned:
+            self._warned = True
+            logger.warning("Table %r is written whole in every version: %s", self.name, reason)
+
+    def notice_outside_writes(self, own_writes: int = 0, *, may_grow: bool = False) -> None:
+        """Marks every row if a tensor was replaced, or written more often than we can explain."""
+        earlier, self._stamps = self._stamps, self._stamp()
+        if (may_grow or len(earlier) == len(self._stamps)) and all(
+            key in self._stamps and self._stamps[key].follows(stamp, own_writes)
+            for key, stamp in earlier.items()
+        ):
+            return
+        self._outside_writes += 1
+        self.mark(None)
+        if self._outside_writes > _HARMLESS_OUTSIDE_WRITES:
+            self.mark_all(
+                "it keeps being edited in place outside its optimizer. To keep deltas small, edit "
+                "through `.data` and declare the rows with `tracker.mark`."
+            )
+
+    def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        self.notice_outside_writes()
+        self._mark_update(optimizer, group)
+
+    def after_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        gradient, marked = self.table.weight.grad, self._marked_gradient
+        # A closure, or another hook, may have made or changed the gradient since.
+        if gradient is not None and not (marked and marked.matches(gradient)):
+            self._mark_update(optimizer, group)
+        if self._why_whole(optimizer, group):
+            self._stamps = self._stamp()
+        else:
+            # These optimizers write each tensor once; their fused kernels do not count it.
+            writes = int(gradient is not None and not group.get("fused"))
+            self.notice_outside_writes(writes, may_grow=True)
+        self._looked_up, self._used_elsewhere = None, False
+
+    def _mark_update(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        gradient = self.table.weight.grad
+        if reason := self._why_whole(optimizer, group):
+            self.mark_all(reason)
+        elif gradient is not None:
+            self.mark(rows_with_gradient(gradient))
+        self._marked_gradient = None if gradient is None else GradientStamp.of(gradient)
+
+    def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
+        if not any(optimizer is given for given in self._optimizers):
+            return (
+                f"the tracker was not given its optimizer, a {type(optimizer).__name__}. "
+                "Pass it as `optimizer`."
+            )
+        if self._used_elsewhere:
+            return (
+                "its weight is used outside its lookup, as in a tied output layer or a penalty in "
+                "the loss. To keep deltas small, use only the rows that the table returns."
+            )
+        return why_every_row_moves(optimizer, group, self.table.weight.grad)
+
+    def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        table, weight = self.table, self.table.weight
+        trains = weight.requires_grad and torch.is_grad_enabled()
+        if table.lookup_writes:
+            self.notice_outside_writes()
+        elif not trains:
+            return
+        found = table.looked_up(args, kwargs)
+        ids = None if found is None else _readable(found)
+        if ids is None or not self.holds(ids):  # For bad ids, the lookup raises its own error.
+            if ids is None and table.lookup_writes:
+                self.mark_all("max_norm rewrites rows that its arguments do not name. Remove it.")
+            return
+        self.mark(ids)
+        if trains and not self._shared:
+            self._expect_gradient(weight, ids)
+
+    def _after_lookup(self, *_: Any) -> None:
+        if self.table.lookup_writes:
+            self.notice_outside_writes(own_writes=1)
+
+    def _expect_gradient(self, weight: torch.Tensor, ids: Ids) -> None:
+        if self._hooked_weight is None or self._hooked_weight() is not weight:
+            self._hooked_weight = weakref.ref(weight)
+            self._handles.append(weight.register_hook(WeakHook(self._check_gradient)))
+        if not self.table.sparse:
+            if self._looked_up is None:
+                self._looked_up = np.zeros(len(weight), np.bool_)
+            self._looked_up[ids] = True
+
+    def _check_gradient(self, gradient: torch.Tensor | None) -> None:
+        """Sees this rank's own gradient, which lookups alone should explain."""
+        if gradient is None or gradient.is_sparse or self._used_elsewhere:
+            return
+        if self._looked_up is not None:
+            self._used_elsewhere = not self._looked_up[rows_with_gradient(gradient)].all()
+        else:
+            self._used_elsewhere = self.table.sparse
+
+    def _stamp(self) -> dict[Any, Stamp]:
+        return {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
+
+
+def _readable(ids: torch.Tensor) -> Ids | None:
+    try:
+        return ids.detach().cpu().numpy().astype(np.int64, copy=False).ravel()
+    except (RuntimeError, TypeError):
+        return None  # Under vmap, or while exporting, a tensor has no values.
+
+
+def _remove_hooks(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()

@@ -66,10 +66,13 @@ class _Link:
     def __init__(self, store: dist.Store, side: int, timeout: float) -> None:
         self._other = 1 - side
         self._gloo: Any = dist.ProcessGroupGloo(store, side, 2, timedelta(seconds=timeout))
-        with suppress(RuntimeError):
-            store.delete_key(f"0/{self._other}")  # Gloo's own key, which it has now read.
         self._inbox = bytearray(_FRAME_BYTES)
         self._listen()
+        # Gloo leaves its keys in the store. They can go once both sides are known to be through.
+        self.send(b"", time.monotonic() + timeout)
+        self.receive(time.monotonic() + timeout)
+        with suppress(RuntimeError):
+            store.delete_key(f"0/{side}")
 
     def send(self, message: bytes, deadline: float) -> None:
         whole = bytearray(len(message).to_bytes(8, "little") + message).ljust(_FRAME_BYTES)

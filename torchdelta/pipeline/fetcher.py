@@ -67,6 +67,8 @@ class Fetcher:
         """Lets go of the source's iterator, which ends a loader's workers."""
         reader, finished.reader, self._board.reading = finished.reader, None, None
         assert reader is not None
+        with self._board.lock:
+            finished.batches.clear()  # One may have come in after the pass was closed.
         try:
             reader.close()
         except Exception:  # The next pass needs this thread.

@@ -1,0 +1,38 @@
+# Every target sets up what it needs, in a virtual environment.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+# DataLoader2 ended with torchdata 0.9. That release goes in a folder of its own, ahead of the
+# newer one on the path, so that the second environment needs no second torch.
+OLD_TORCHDATA := .venv/torchdata-0.9
+
+.PHONY: demo test lint clean
+
+demo: .venv/base
+	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: .venv/dev $(OLD_TORCHDATA)
+	$(BIN)/pytest -n 2 --ignore test/dataloader2
+	PYTHONPATH=$(abspath $(OLD_TORCHDATA)) $(BIN)/pytest -n 2 test/dataloader2 test/pipeline/test_stage.py
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build *.egg-info .*_cache .hypothesis
+
+.venv/base: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(OLD_TORCHDATA): | .venv/base
+	$(PIP) --no-deps --target $@ torchdata==0.9.0

@@ -1,0 +1,120 @@
+"""Running a function as the ranks of a real gloo job, each in a process of its own."""
+
+import faulthandler
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+KILLED = "killed"
+DEADLINE = 60
+
+# Ranks are forked from a server that has imported torch already, which saves seconds for each.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torchdelta", "torch._dynamo", "pytest", "hypothesis"])
+
+
+def run_ranks(size, function, *args, deadline=DEADLINE, **kwargs):
+    """What `function(rank, ...)` returned on each rank, or KILLED where it met SIGKILL.
+
+    A size of 1 gives a process with no process group. Each process must also exit cleanly.
+    """
+    with tempfile.TemporaryDirectory() as folder, _store() as port:
+        ranks = [
+            CONTEXT.Process(
+                target=_main, args=(rank, size, port, folder, deadline, function, args, kwargs)
+            )
+            for rank in range(size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            end = time.monotonic() + deadline
+            for process in ranks:
+                process.join(max(0, end - time.monotonic()))
+            statuses = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        return _results(Path(folder), statuses)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def wait_until(is_done, what, seconds=30):
+    end = time.monotonic() + seconds
+    while not is_done():
+        assert time.monotonic() < end, f"waited {seconds} s for {what}"
+        time.sleep(0.005)
+
+
+@contextmanager
+def logged():
+    """The library's log messages, as a list that fills while the block runs."""
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("torchdelta").addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("torchdelta").removeHandler(handler)
+
+
+@contextmanager
+def _store():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()
+    server = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+    )
+    yield server.port
+
+
+def _main(rank, size, port, folder, deadline, function, args, kwargs):
+    multiprocessing.set_start_method("fork", force=True)  # For loaders' workers, as users have it.
+    faulthandler.dump_traceback_later(deadline - 2)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    try:
+        if size > 1:
+            store = dist.TCPStore("127.0.0.1", port)
+            timeout = timedelta(seconds=deadline)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=size, timeout=timeout
+            )
+            dist.barrier()
+        outcome = True, function(rank, *args, **kwargs)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def _results(folder, statuses):
+    results, failures = [], []
+    for rank, status in enumerate(statuses):
+        file = folder / str(rank)
+        succeeded, value = pickle.loads(file.read_bytes()) if file.exists() else (True, KILLED)
+        if not succeeded:
+            failures.append(f"rank {rank} raised:\n{value}")
+        elif status != (0 if file.exists() else -signal.SIGKILL):
+            failures.append(f"rank {rank} " + ("hung" if status is None else f"exited {status}"))
+        results.append(value)
+    assert not failures, "\n".join(failures)
+    return results

@@ -42,6 +42,10 @@ class CheckpointError(TorchDeltaError):
     """A version, checkpointed or published, cannot be written, read or applied."""
 
 
+class Misfit(CheckpointError):
+    """A version is whole, but is for another model or a newer release. No older one is tried."""
+
+
 class Preempted(TorchDeltaError):
     """A signal stopped the run, after `step` was checkpointed on all ranks."""
 

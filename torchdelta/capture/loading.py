@@ -9,14 +9,10 @@ import torch
 from torch import nn
 
 from torchdelta.capture.inventory import MODEL
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import Misfit
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.tensors import Spec
 from torchdelta.tables import plain_name
-
-
-class Misfit(CheckpointError):
-    """A version is whole, but was made from other objects. No older one is tried for this."""
 
 
 def is_of_model(name: str) -> bool:

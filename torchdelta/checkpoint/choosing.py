@@ -6,8 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torchdelta.capture.loading import Misfit
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, Misfit
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.log import VersionLog
 

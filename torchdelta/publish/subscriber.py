@@ -6,8 +6,8 @@ import logging
 
 from torch import nn
 
-from torchdelta.capture.loading import Misfit, ModelLoad, is_of_model
-from torchdelta.errors import CheckpointError
+from torchdelta.capture.loading import ModelLoad, is_of_model
+from torchdelta.errors import CheckpointError, Misfit
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike
 from torchdelta.storage.log import VersionLog

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, Misfit
 from torchdelta.storage.tensors import DTYPES, Spec, dtype_name
 
 FORMAT = 1
@@ -89,7 +89,7 @@ class Manifest:
         try:
             data = json.loads(content)
             if _count(data["format"]) > FORMAT:
-                raise CheckpointError(
+                raise Misfit(
                     f"{where} has format {data['format']}, and this release reads up to {FORMAT}. "
                     "Upgrade torchdelta."
                 )

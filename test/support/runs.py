@@ -1,0 +1,63 @@
+"""A single-process run that keeps a live copy of every step that it saves."""
+
+import torch
+
+import torchdelta as td
+from test.support.models import Towers, assert_same, make_batch, snapshot, train_step
+
+
+def adagrad(model):
+    return [torch.optim.Adagrad(model.parameters(), lr=0.1)]
+
+
+class Run:
+    def __init__(self, path, model=None, optimizers=adagrad, **options):
+        self.path, self.model = path, model or Towers()
+        self.optimizers = optimizers(self.model)
+        self.tracker = td.DeltaTracker(self.model, self.optimizers)
+        self.checkpoints = td.DeltaCheckpointing(path, self.tracker, every=1, **options)
+        self.step, self.saved = 0, {}
+
+    def state(self):
+        return snapshot(self.model, *self.optimizers)
+
+    def train(self, steps=1, rank=0, **options):
+        for _ in range(steps):
+            self.step += 1
+            train_step(self.model, self.optimizers, make_batch(1000 * rank + self.step, **options))
+        return self
+
+    def save(self, wait=True):
+        self.checkpoints.save(self.step)
+        self.saved[self.step] = self.state()
+        if wait:
+            self.checkpoints.wait()
+        return self
+
+    def train_and_save(self, versions, **options):
+        for _ in range(versions):
+            self.train(**options).save()
+        return self
+
+    def restore(self, step=None, **options):
+        self.step = self.checkpoints.restore(step=step, **options)
+        return self
+
+    def assert_restores(self, saved):
+        for step, state in saved.items():
+            assert self.restore(step).step == step
+            assert_same(self.state(), state, f"step {step}")
+
+    def kinds(self):
+        return [version.kind for version in td.list_versions(self.path)]
+
+
+def file_of(path, number, label):
+    (file,) = (path / f"{number:010d}").glob(f"*{label}*")
+    return file
+
+
+def flip_bit(file, at=-5):
+    content = bytearray(file.read_bytes())
+    content[at] ^= 1
+    file.write_bytes(content)

@@ -29,7 +29,7 @@ class Ratings(Dataset):
 
 @dataclass
 class Recipe:
-    """A run with shuffling, dropout, buffers, a scheduler and two optimizers, for subclasses to vary."""
+    """Shuffling, dropout, buffers, a scheduler and two optimizers, for subclasses to vary."""
 
     epochs: int = 3
     steps: int = 6  # In each epoch.

@@ -1,0 +1,217 @@
+"""What all tables keyed by raw id share: the lookup, its routing and the change hooks."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from torchdelta.embeddings import inputs
+from torchdelta.embeddings.hashing import Floats, Ints, buckets_of, initial_rows
+from torchdelta.embeddings.routing import Route, Router, ShardedRoute
+from torchdelta.errors import TorchDeltaError
+
+
+class RowChange(NamedTuple):
+    """Rows that are about to be written. All are 1-D int64 CPU tensors, not to be edited."""
+
+    ids: torch.Tensor
+    """The distinct raw ids concerned."""
+    slots: torch.Tensor | None
+    """Their rows in this rank's `weight`, or None for a KV table."""
+    evicted_ids: torch.Tensor
+    """The raw ids that lose their rows."""
+
+
+class KeyedTable(nn.Module, ABC):
+    """One table that takes any int64 as an id.
+
+    In train() a lookup gives unknown ids a row, and is for one thread at a time. In eval() it
+    changes nothing, has no gradient and reads zeros for unknown ids, from any number of threads.
+    After `td.shard`, every lookup and its backward are collective, and for one thread only.
+    """
+
+    def __init__(
+        self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
+    ) -> None:
+        super().__init__()
+        self.embedding_dim = inputs.whole_number("embedding_dim", embedding_dim)
+        self.seed = inputs.whole_number("seed", seed, low=-(2**63))
+        self.num_buckets = inputs.whole_number("num_buckets", num_buckets, high=2**31)
+        self.init_range = inputs.magnitude(
+            "init_range", self.embedding_dim**-0.5 if init_range is None else init_range
+        )
+        self._router: Router | None = None
+        self._number = 0  # Among the tables that were sharded together.
+        self._change_hooks: OrderedDict[int, Callable[[RowChange], None]] = OrderedDict()
+        self._checked_ddp: weakref.ref[nn.Module] | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._router is not None
+
+    @property
+    @abstractmethod
+    def layout(self) -> dict[str, Any]:
+        """The settings that give rows their meaning. They are the same on any world size."""
+
+    def register_change_hook(self, fn: Callable[[RowChange], None]) -> RemovableHandle:
+        """Calls `fn` on the rank that owns some rows, before training writes anything of theirs.
+
+        Local. A copy of the table has no hooks.
+        """
+        handle = RemovableHandle(self._change_hooks)
+        self._change_hooks[handle.id] = fn
+        return handle
+
+    def owns(self, ids: torch.Tensor) -> torch.Tensor:
+        """Whether each id belongs on this rank, whether or not it has a row yet. Local."""
+        return torch.from_numpy(self._owned(inputs.flat_ids(ids))).view(ids.shape).to(ids.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_change_hooks": OrderedDict(), "_checked_ddp": None}
+
+    @property
+    @abstractmethod
+    def _dtype(self) -> torch.dtype: ...
+
+    @abstractmethod
+    def _read(self, ids: Ints) -> torch.Tensor:
+        """The rows of distinct ids of this rank, as eval() gives them."""
+
+    @abstractmethod
+    def _plan(self, ids: Ints, counts: Ints) -> Any:
+        """The part of a training lookup that may refuse. It changes nothing."""
+
+    @abstractmethod
+    def _commit(self, plan: Any) -> torch.Tensor:
+        """The rest, once no rank has refused. Returns the rows."""
+
+    @abstractmethod
+    def _leaf(self) -> torch.Tensor:
+        """What autograd sees as the source of the rows."""
+
+    @abstractmethod
+    def _backward(self, plan: Any, gradient: torch.Tensor) -> torch.Tensor | None:
+        """Takes the gradient of the plan's rows, and returns that of the leaf."""
+
+    @abstractmethod
+    def _keep_shard(self, router: Router) -> None:
+        """Drops all but this rank's buckets."""
+
+    def _prepare_shard(self, router: Router, name: str) -> None:
+        """Raises now if `_keep_shard` would fail or lose something, while no table has changed."""
+
+    def _announce(self, ids: Ints, slots: Ints | None, evicted: Ints) -> None:
+        if self._change_hooks and len(ids):
+            rows = None if slots is None else torch.from_numpy(slots)
+            change = RowChange(torch.from_numpy(ids), rows, torch.from_numpy(evicted))
+            for hook in list(self._change_hooks.values()):
+                hook(change)
+
+    def _initial_rows(self, ids: Ints) -> Floats:
+        return initial_rows(ids, self.seed, self.embedding_dim, self.init_range)
+
+    def _owners(self, router: Router, ids: Ints) -> Ints:
+        return router.owners(buckets_of(ids, self.seed, self.num_buckets), self.num_buckets)
+
+    def _owned(self, ids: Ints) -> np.ndarray:
+        if self._router is None:
+            return np.ones(len(ids), np.bool_)
+        return self._owners(self._router, ids) == self._router.index
+
+    def _embed(self, ids: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._embed)(ids)
+        rows, places = self._look_up(inputs.flat_ids(ids), ids.device)
+        return rows.index_select(0, places).view(*ids.shape, self.embedding_dim)
+
+    def _pool(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        mode: str,
+        closed: bool,
+    ) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._pool)(ids, offsets, weights, mode, closed)
+        flat = inputs.flat_ids(ids)
+        edges = inputs.bag_offsets(
+            ids, offsets, weights, mode=mode, include_last_offset=closed, dtype=self._dtype
+        )
+        rows, places = self._look_up(flat, ids.device)
+        return functional.embedding_bag(
+            places,
+            rows,
+            torch.from_numpy(edges).to(rows.device),
+            mode=mode,
+            per_sample_weights=None if weights is None else weights.flatten(),
+            include_last_offset=True,
+        )
+
+    def _look_up(self, ids: Ints, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows of the distinct ids, and the place of each id among them."""
+        self._check_ddp()
+        distinct, places = np.unique(ids, return_inverse=True)
+        route = self._route(distinct, np.bincount(places, minlength=len(distinct)))
+        if self.training:
+            with route.together():
+                plan = self._plan(route.ids, route.counts)
+            rows = _TrainingLookup.apply(self._leaf(), self, route, plan)
+        else:
+            with route.together():
+                rows = self._read(route.ids)
+            rows = route.to_askers(rows)
+        return rows.to(device), torch.from_numpy(places).to(device)
+
+    def _route(self, ids: Ints, counts: Ints) -> Route:
+        if self._router is None:
+            return Route(ids, counts)
+        tag = 3 * self._number + self.training * (1 + torch.is_grad_enabled())
+        return ShardedRoute(self._router, ids, counts, self._owners(self._router, ids), tag)
+
+    def _check_ddp(self) -> None:
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is None or (self._checked_ddp and self._checked_ddp() is ddp):
+            return
+        name = next((name for name, module in ddp.module.named_modules() if module is self), None)
+        own = {key for key, _ in self.named_buffers(name or "")}
+        if name is not None and not (self.is_sharded and own <= ddp.parameters_to_ignore):
+            raise TorchDeltaError(
+                f"Table {name!r} is keyed by raw id, so DDP cannot keep copies of it alike. Call "
+                "td.shard(model) on the very module that DDP wraps, before DDP and the optimizer "
+                "are built."
+            )
+        self._checked_ddp = weakref.ref(ddp)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # Buffers are bookkeeping for numpy: `.to()` must neither move nor round them.
+        buffers = dict(self._buffers)
+        self._buffers.clear()
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(buffers)
+
+
+class _TrainingLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, table: KeyedTable, route: Route, plan: Any) -> Any:
+        ctx.lookup = table, route, plan
+        return route.to_askers(table._commit(plan))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        table, route, plan = ctx.lookup
+        return table._backward(plan, route.to_owners(gradient)), None, None, None

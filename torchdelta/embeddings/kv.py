@@ -1,0 +1,53 @@
+"""Tables that live in RocksDB, for more rows than fit in memory."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from torchdelta.embeddings import inputs
+from torchdelta.embeddings.kv_table import KVTable
+
+
+class KVEmbedding(KVTable):
+    """`nn.Embedding` for any int64 ids, stored below `path` behind a cache of `cache_rows` rows.
+
+    It has no parameters: each backward pass ends with one step of `optimizer` ("sgd",
+    "rowwise_adagrad" or "adam") on the rows that it reached. A new row is uniform within
+    `init_range` of zero, drawn from its id and `seed`. Rows are not in `state_dict()`.
+
+    Raises TorchDeltaError if the database is locked or was made with other settings. In a job of
+    several ranks that comes from `td.shard`, or else from the first use.
+    """
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Collective if sharded."""
+        return self._embed(input)
+
+
+class KVEmbeddingBag(KVTable):
+    """A KVEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        inputs.one_of("mode", mode, "sum", "mean", "max")
+        super().__init__(path, embedding_dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Collective if sharded."""
+        return self._pool(input, offsets, per_sample_weights, self.mode, self.include_last_offset)

@@ -1,0 +1,93 @@
+"""Zero-collision hashing: tables of a fixed size in which two live ids never share a row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdelta.embeddings import inputs
+from torchdelta.embeddings.zch_table import ZchTable
+
+
+class ZchEmbedding(ZchTable):
+    """`nn.Embedding(sparse=True)` for any int64 ids, of which `num_embeddings` are live at a time.
+
+    An id hashes to one of `num_buckets` ranges of rows. A full bucket evicts by `eviction`: "lru",
+    "lfu", or None to refuse. The new owner's row is uniform within `init_range` of zero, drawn from
+    its id and `seed`, and its optimizer state starts afresh.
+    """
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Collective if sharded. Raises TorchDeltaError, changing nothing, if there is no room."""
+        return self._embed(input)
+
+
+class ZchEmbeddingBag(ZchTable):
+    """A ZchEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        inputs.one_of("mode", mode, "sum", "mean", "max")
+        super().__init__(num_embeddings, embedding_dim, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Collective if sharded. Raises TorchDeltaError, changing nothing, if there is no room."""
+        return self._pool(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
+
+
+class ZchEmbeddingCollection(nn.Module):
+    """Named ZCH tables. Each is a submodule under its name, and also `collection[name]`."""
+
+    def __init__(self, tables: Mapping[str, ZchTable]) -> None:
+        super().__init__()
+        if not isinstance(tables, Mapping):
+            raise TypeError(f"`tables` must map names to tables, not be a {type(tables).__name__}.")
+        for name, table in tables.items():
+            if not isinstance(table, ZchTable):
+                raise TypeError(
+                    f"Table {name!r} must be a ZchEmbedding or a ZchEmbeddingBag, not a "
+                    f"{type(table).__name__}."
+                )
+            try:
+                self.add_module(name, table)
+            except KeyError as error:
+                raise ValueError(f"Rename table {name!r}: {error.args[0]}.") from None
+
+    def __getitem__(self, name: str) -> ZchTable:
+        table = self._modules[name]
+        assert isinstance(table, ZchTable)
+        return table
+
+    def forward(self, ids: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Looks up some or all tables. A bag may be given a tuple of its arguments.
+
+        Collective if sharded: all ranks name the same tables, in any order. If one table refuses,
+        those before it have made their lookups.
+        """
+        if unknown := [name for name in ids if name not in self._modules]:
+            raise ValueError(f"There is no table {unknown[0]!r}, only {list(self._modules)}.")
+        return {
+            name: self[name](*ids[name]) if isinstance(ids[name], tuple) else self[name](ids[name])
+            for name in self._modules
+            if name in ids
+        }
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Each table's `stats()`. Local."""
+        return {name: self[name].stats() for name in self._modules}

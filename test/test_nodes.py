@@ -80,3 +80,16 @@ def test_misuse():
         FullSync([1, 2])
     with pytest.raises(ImportError, match=r"torchdelta\[dataloader2\]"):
         import torchdelta.dataloader2  # noqa: F401
+
+
+class Shuffled(Direct):
+    def source(self, rank, size):
+        data = Ratings(4 * self.steps)
+        rows = nodes.Mapper(
+            nodes.SamplerWrapper(torch.utils.data.RandomSampler(data)), data.__getitem__
+        )
+        return nodes.Mapper(nodes.Batcher(rows, 4), torch.utils.data.default_collate)
+
+
+def test_a_sampler_whose_state_leaves_its_shuffle_out(tmp_path):
+    assert_resumes_exactly(Shuffled(), tmp_path, kills=(10,))

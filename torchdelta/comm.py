@@ -27,6 +27,7 @@ from torchdelta.errors import PeerFailedError, SyncTimeoutError, describe, name_
 Decide = Callable[[list[Any]], Any]
 
 _FRAME_BYTES = 512
+_LEAST_WAIT = 0.005  # Past the deadline, the hub spends this on each rank that is still silent.
 _HUB_MARGIN = 1.0  # Seconds that a rank outwaits the hub, so as to hear the hub's verdict.
 
 
@@ -84,6 +85,7 @@ class _Link:
         size = int.from_bytes(self._inbox[:8], "little")
         message = self._inbox[8 : 8 + size]
         if len(message) < size:
+            deadline = max(deadline, time.monotonic() + _HUB_MARGIN / 2)  # The rest is on its way.
             rest = bytearray(size - len(message))
             _await(self._post("recv", rest), deadline)
             message += rest
@@ -111,7 +113,7 @@ class _Link:
 
 
 def _await(work: Any, deadline: float) -> None:
-    work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.25)))
+    work.wait(timedelta(seconds=max(deadline - time.monotonic(), _LEAST_WAIT)))
 
 
 def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
@@ -218,7 +220,8 @@ class Channel:
         if self.team.is_hub:
             reply = self._chair({**head, "body": report}, decide, deadline)
         else:
-            reply = self._attend(_pack(head, report), step, deadline + _HUB_MARGIN)
+            margin = _HUB_MARGIN + _LEAST_WAIT * self.team.size
+            reply = self._attend(_pack(head, report), step, deadline + margin)
         if reply.get("lost"):
             self.close()
         if "fault" in reply:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torch.utils.data.graph_settings import apply_sharding
 
 from torchdelta import pipeline
 from torchdelta.pipeline.controller import Controller
@@ -65,11 +67,11 @@ class FullSync(pipeline.FullSync, UpstreamFullSync):
 class ReadingService(upstream.SequentialReadingService):
     """Runs upstream's services in order, for a graph that ends in `.delta_sync(...)`.
 
-    It gives each pass a new order that a resumed run can find again, makes pause and `limit` reach
-    the stage under any service, and shuts the stage down with the loader.
+    It shards among the stage's ranks, gives each pass a new order that a resumed run can find
+    again, makes pause and `limit` reach the stage, and shuts the stage down with the loader.
 
     Args:
-        services: By default the in-process one, after the distributed one in a process group.
+        services: By default the in-process one. No distributed one is needed.
         seed: Decides every pass's order. By default it comes from `DataLoader2.seed`, or else from
             torch's RNG, at the first pass. A restored run uses the saved one.
     """
@@ -84,6 +86,7 @@ class ReadingService(upstream.SequentialReadingService):
                 raise TypeError(f"ReadingService takes reading services, not {service!r}.")
         if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
             raise TypeError(f"`seed` must be a whole number, not {seed!r}.")
+        services = services or (upstream.InProcessReadingService(),)
         self.reading_services = tuple(leaf for service in services for leaf in _leaves(service))
         self._seed, self._paused = seed, False
 
@@ -97,7 +100,7 @@ class ReadingService(upstream.SequentialReadingService):
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
         controller = self._bound()
-        controller.leave_pass()  # Before the seed's broadcast, which would hang a lone rank.
+        controller.leave_pass()
         if self._paused:
             logger.warning(
                 "The loader is paused. It yields nothing until its iterator's `resume()`."
@@ -106,9 +109,13 @@ class ReadingService(upstream.SequentialReadingService):
         seed = controller.position.seed
         if seed is None:
             seed = seed_generator.generate_shared_seed() if self._seed is None else self._seed
-            controller.position = replace(controller.position, seed=seed)
+        # Upstream's own broadcast would know nothing of the timeout, or of a rank that is gone.
+        seed = controller.crew.meeting("a new pass").agree(seed, lambda seeds: seeds[0])
+        controller.position = replace(controller.position, seed=seed)
         # Hashed, or runs with neighbouring seeds would share their epochs' orders.
         seed_generator.seed(hash((seed, controller.upcoming_pass)) % _SEEDS)
+        if not self._has_distributed:
+            seed_generator.spawn(controller.crew.team.index, inplace=True)
         reset_fn = super().initialize_iteration(seed_generator, iter_reset_fn)
         for service in self.reading_services:
             # What workers answered during a pause would otherwise turn up in the new pass.
@@ -142,10 +149,26 @@ class ReadingService(upstream.SequentialReadingService):
                 "ReadingService needs a graph that ends in `.delta_sync(...)`, not in "
                 f"{type(datapipe).__name__}."
             )
+        crew = pipeline.controller_of(datapipe).crew
+        if (
+            self._has_distributed
+            and dist.is_initialized()
+            and crew.team.size < dist.get_world_size()
+        ):
+            raise ValueError(
+                "DistributedReadingService needs every rank, and the stage has a `group`. Leave it "
+                "out: ReadingService shards among the group's ranks by itself."
+            )
+        crew.meeting("the loader's start").agree()
         self._controller = pipeline.controller_of(datapipe)
-        if not self.reading_services:
-            distributed = [upstream.DistributedReadingService()] if dist.is_initialized() else []
-            self.reading_services = (*distributed, upstream.InProcessReadingService())
+        if not self._has_distributed:
+            apply_sharding(
+                datapipe, crew.team.size, crew.team.index, SHARDING_PRIORITIES.DISTRIBUTED
+            )
+
+    @property
+    def _has_distributed(self) -> bool:
+        return any(isinstance(s, upstream.DistributedReadingService) for s in self.reading_services)
 
     def _bound(self) -> Controller:
         if self._controller is None:

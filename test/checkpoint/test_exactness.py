@@ -13,7 +13,7 @@ import torchdelta as td
 from test.support.models import ROWS, Towers, assert_same, make_batch, make_batches, snapshot
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
-from torchdelta.capture import plan, shares
+from torchdelta.capture import shares
 from torchdelta.storage.log import VersionLog
 
 
@@ -192,7 +192,7 @@ def test_no_later_update_appears_in_a_version_being_written(tmp_path, monkeypatc
 
 
 def in_many_files(rank, path):
-    shares.FILE_BYTES = plan.FILE_BYTES = 10_000
+    shares.FILE_BYTES = 10_000
     run = Run(path).train_and_save(3, size=100)
     Run(path).assert_restores(run.saved)
 
@@ -271,3 +271,24 @@ def test_checkpoints_keep_coming_when_a_gradient_is_never_cleared(tmp_path):
     assert len(messages) == 1
     restored = Run(tmp_path, Towers(rows=10)).restore().model
     assert_same([p.grad for p in restored.parameters()], [p.grad for p in run.model.parameters()])
+
+
+def test_a_fused_optimizer_with_a_transposed_parameter(tmp_path):
+    def new_run():
+        model = Towers(sparse=False)
+        model.users.weight = nn.Parameter(torch.rand(8, ROWS).T)
+        return Run(tmp_path, model, lambda m: [optim.Adam(m.parameters(), 0.01, fused=True)])
+
+    run = new_run().train(2).save()
+    assert_same(new_run().restore().train(2).state(), run.train(2).state())
+
+
+def edit_on_one_rank(rank, path):
+    run = Run(path, Towers(rows=50_000)).save()
+    run.model.users.weight.detach()[101] += rank
+    run.step = 1
+    Run(path, Towers(rows=50_000)).assert_restores(run.save().saved)
+
+
+def test_an_edit_on_one_rank_stays_on_that_rank(tmp_path):
+    run_ranks(2, edit_on_one_rank, tmp_path)

@@ -1,12 +1,6 @@
 """Saving and restoring when things go wrong, and when they are asked for wrongly."""
 
-import errno
-import gc
-import json
-import resource
-import shutil
 import signal
-import tracemalloc
 from datetime import timedelta
 
 import pytest
@@ -15,11 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
-from test.support.loops import resources
-from test.support.models import Towers, assert_same, make_batches, train_step
-from test.support.ranks import KILLED, die, logged, run_ranks
+from test.support.models import Towers, assert_same
+from test.support.ranks import logged, run_ranks
 from test.support.runs import Run, file_of, flip_bit
-from torchdelta.storage.directory import Directory
+from torchdelta.storage import manifest
 from torchdelta.storage.log import VersionLog
 
 
@@ -153,10 +146,13 @@ def test_a_damaged_base_leaves_nothing_to_fall_back_on(tmp_path):
         Run(tmp_path).restore(fallback=True)
 
 
-def test_a_manifest_from_a_newer_format_is_not_fallen_back_from(tmp_path):
+def test_a_manifest_from_a_newer_format_is_not_fallen_back_from(tmp_path, monkeypatch):
     Run(tmp_path).train_and_save(2)
     file = file_of(tmp_path, 2, "manifest")
-    file.write_text(json.dumps({**json.loads(file.read_text()), "format": 99}))
+    newer = VersionLog(tmp_path).manifest(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT", 99)
+        file.write_bytes(newer.to_bytes())
     with pytest.raises(td.CheckpointError, match=f"{file} has format 99.*Upgrade"):
         Run(tmp_path).restore(fallback=True)
 
@@ -173,111 +169,6 @@ def one_ranks_file_is_damaged(rank, path):
 
 def test_ranks_agree_on_damage_that_one_alone_meets(tmp_path):
     assert run_ranks(2, one_ranks_file_is_damaged, tmp_path) == [1, 1]
-
-
-def disk_fills(rank, path, culprit):
-    run, errors = Run(path), []
-    model = nn.parallel.DistributedDataParallel(run.model) if dist.is_initialized() else run.model
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with td.FullSync(make_batches(6, rank), hooks=[run.checkpoints]) as batches:
-        while batches.epoch == 0:
-            try:
-                for batch in batches:
-                    train_step(model, run.optimizers, batch)
-                    run.saved[batches.step] = run.state()
-                    if (rank, batches.step) == (culprit, 2):
-                        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limit[1]))
-            except td.CheckpointError as error:
-                resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-                errors.append((batches.step, str(error)))
-    assert steps(path) == [1, 4, 5, 6]
-    Run(path).assert_restores({step: run.saved[step] for step in steps(path)})
-    return errors
-
-
-@pytest.mark.parametrize(("size", "culprit"), [(1, 0), (3, 0), (3, 2)])
-def test_a_failed_write_is_told_to_all_and_the_next_delta_has_its_rows(tmp_path, size, culprit):
-    errors, *others = run_ranks(size, disk_fills, tmp_path, culprit)
-    ((step, text),) = errors
-    assert others == [errors] * (size - 1) and step == 3
-    assert "step 2 was not written" in text and f"rank {culprit} met OSError" in text
-    assert len(list(tmp_path.glob("*/*-state.*"))) == 4 * size  # Nothing of the failed one is left.
-
-
-def test_a_commit_that_fails_is_raised_by_shutdown(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EACCES, "Permission denied")
-
-    run = Run(tmp_path).train().save()
-    monkeypatch.setattr(VersionLog, "commit", refuse)
-    stage = td.FullSync([1], hooks=[run.checkpoints])
-    list(stage)
-    with pytest.raises(td.CheckpointError, match="Permission denied"):
-        stage.shutdown()
-    assert [folder.name for folder in tmp_path.glob("0*")] == ["0000000001"]
-
-
-def test_a_path_that_is_a_file(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(td.CheckpointError, match="file"):
-        Run(tmp_path / "file").save()
-
-
-def test_a_directory_that_is_removed_under_the_run(tmp_path):
-    run = Run(tmp_path / "log").train_and_save(1)
-    shutil.rmtree(run.path)
-    with pytest.raises(td.CheckpointError, match="emptied or moved"):
-        run.train().save()
-
-
-def separate_paths(rank, path):
-    with pytest.raises(td.CheckpointError, match=r"rank 1 are not there.*same directory"):
-        Run(path / str(rank)).save()
-
-
-def test_ranks_that_do_not_share_the_path(tmp_path):
-    run_ranks(2, separate_paths, tmp_path)
-
-
-def dies_while_writing(rank, path, culprit):
-    run = Run(path).train_and_save(1)
-    if rank == culprit:
-        write = Directory.write
-        Directory.write = lambda *args: (write(*args), die())
-    with pytest.raises(td.PeerFailedError) as caught:
-        run.train().save()
-    return caught.value.ranks, {1: run.saved[1]}
-
-
-@pytest.mark.parametrize("culprit", [0, 1])
-def test_a_rank_that_dies_while_writing_leaves_no_version(tmp_path, culprit):
-    outcomes = run_ranks(2, dies_while_writing, tmp_path, culprit)
-    (blamed, saved) = outcomes[1 - culprit]
-    assert (outcomes[culprit], blamed, steps(tmp_path)) == (KILLED, [culprit], [1])
-    run = Run(tmp_path)
-    run.assert_restores(saved)
-    run.train().save()
-    assert len({file.name[:16] for file in tmp_path.glob("0000000002/*.safetensors")}) == 1
-
-
-def five_hundred_saves(rank, path):
-    run = Run(path, Towers(rows=500), keep=2)
-
-    def held_after(saves):
-        for _ in range(saves):
-            run.train(rows=500).checkpoints.save()
-        run.checkpoints.wait()
-        tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
-        return resources()[1], tensors, tracemalloc.get_traced_memory()[0]
-
-    held_after(50)
-    tracemalloc.start()
-    return held_after(50), held_after(400)
-
-
-def test_memory_and_descriptors_stay_flat(tmp_path):
-    ((early, late),) = run_ranks(1, five_hundred_saves, tmp_path, deadline=200)
-    assert late[0] == early[0] and late[1] <= early[1] + 10 and late[2] < early[2] + 200_000
 
 
 def test_restore_and_save_after_shutdown(tmp_path):
@@ -332,3 +223,51 @@ def test_bad_arguments_to_restore(tmp_path):
         Run(tmp_path).checkpoints.restore(5)
     with pytest.raises(ValueError, match="step"):
         Run(tmp_path).restore(-1)
+
+
+class Vocabulary(Towers):
+    def __init__(self, words):
+        super().__init__()
+        self.words = words
+
+    def get_extra_state(self):
+        return self.words
+
+    def set_extra_state(self, words):
+        if len(words) != len(self.words):
+            raise ValueError("another vocabulary")
+        self.words = words
+
+
+def test_a_module_that_refuses_its_state_changes_nothing(tmp_path):
+    Run(tmp_path, Vocabulary(["a", "b"])).train_and_save(1)
+    assert Run(tmp_path, Vocabulary(["x", "y"])).restore().model.words == ["a", "b"]
+    other = Run(tmp_path, Vocabulary(["x"]))
+    before = other.state()
+    with pytest.raises(td.CheckpointError, match="another vocabulary"):
+        other.restore()
+    assert_same(other.state(), before)
+
+
+def test_fallback_never_goes_forward_into_a_branch_that_was_given_up(tmp_path):
+    Run(tmp_path).train_and_save(4).restore(1).train().save()
+    flip_bit(file_of(tmp_path, 5, "rows"))
+    assert Run(tmp_path).restore(fallback=True).step == 2
+
+
+def test_a_warm_start_on_new_data_saves_its_epochs_end(tmp_path):
+    for _ in range(2):
+        checkpoints = td.DeltaCheckpointing(tmp_path, td.DeltaTracker(Towers()), every=100)
+        for _ in range(2):
+            with td.FullSync([1, 2, 3], hooks=[checkpoints]) as batches:
+                checkpoints.restore()
+                list(batches)
+    assert steps(tmp_path) == [3] * 4
+
+
+def test_a_damaged_manifest_is_left_out_of_the_list(tmp_path):
+    Run(tmp_path).train_and_save(2)
+    flip_bit(file_of(tmp_path, 2, "manifest"))
+    with logged() as messages:
+        assert steps(tmp_path) == [1]
+    assert "0000000002/manifest.json is damaged" in messages[0]

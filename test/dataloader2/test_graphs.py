@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from torchdata.datapipes.iter import IterableWrapper
 import torchdelta as td
 from test.support.loops import Loop, boom, helper_threads
 from test.support.models import Towers
-from test.support.ranks import logged, run_ranks
+from test.support.ranks import die, logged, run_ranks
 from test.support.resume import Ratings, Recipe, assert_resumes_exactly
 from torchdelta.dataloader2 import FullSync, ReadingService
 
@@ -33,7 +34,7 @@ SERVICES = {
     ),
     "ours": ReadingService,
     "ours, distributed": lambda: ReadingService(DistributedReadingService()),
-    "ours, with workers": lambda: ReadingService(SERVICES["sequential"]()),
+    "ours, with workers": lambda: ReadingService(MultiProcessingReadingService(2)),
 }
 PAUSABLE = [name for name in SERVICES if name not in ("none", "distributed")]
 
@@ -165,6 +166,35 @@ def test_a_source_error_is_no_end_of_epoch():
     first, second = run_ranks(2, failing)
     assert first.failed_with(td.PeerFailedError, 4, [1])
     assert "on fire" in str(second.error)
+
+
+def between_epochs(rank, fault):
+    stage = graph().delta_sync(1.5)
+    loader = DataLoader2(stage, reading_service=ReadingService(DistributedReadingService()))
+    loop = Loop(False).run(loader)
+    if rank == 1:
+        die() if fault == "killed" else time.sleep(3)
+    return loop.run(loader)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("late", td.SyncTimeoutError), ("killed", td.PeerFailedError)]
+)
+def test_a_fault_at_an_epochs_start_names_the_rank(fault, kind):
+    first, _, last = run_ranks(3, between_epochs, fault)
+    assert first.failed_with(kind, 8, [1]) and last.failed_with(kind, 8, [1])
+
+
+def in_a_subgroup(rank):
+    group = dist.new_group([0, 2])
+    if rank == 1:
+        return []
+    with DataLoader2(graph(10).delta_sync(group=group), reading_service=ReadingService()) as loader:
+        return list(loader)
+
+
+def test_a_subgroup_shards_among_its_own_ranks():
+    assert sorted(itertools.chain(*run_ranks(3, in_a_subgroup))) == list(range(10))
 
 
 def collate(indexes):

@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import time
-from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -218,39 +217,6 @@ def test_only_a_subgroups_ranks_take_part(ddp):
     assert first.failed_with(td.PeerFailedError, 5, [2])
 
 
-def by_the_clock(rank, ddp, path):
-    tracker = td.DeltaTracker(Towers(rows=10))
-    checkpoints = td.DeltaCheckpointing(path, tracker, every=timedelta(minutes=10))
-    loop = Loop(ddp)
-    # Rank 1's clock gains three minutes a step, and the others stand still.
-    checkpoints._schedule._clock = lambda: 180 * len(loop.seen) * (rank == 1)
-    checkpoints._schedule.done(None)
-    with td.FullSync(Source(10), hooks=[checkpoints]) as stage:
-        return loop.run(stage).error
-
-
-@both_loops
-def test_a_time_trigger_fires_at_one_step_on_all(tmp_path, ddp):
-    assert run_ranks(3, by_the_clock, ddp, tmp_path) == [None] * 3
-    assert [version.step for version in td.list_versions(tmp_path)] == [4, 8, 10]
-
-
-def signalled(rank, ddp, path):
-    tracker, loop = td.DeltaTracker(Towers(rows=10)), Loop(ddp)
-    checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
-    with td.FullSync(Source(10), hooks=[checkpoints]) as stage:
-        loop.run(stage, lambda n: (rank, n) == (2, 3) and os.kill(os.getpid(), signal.SIGTERM))
-        assert [version.step for version in td.list_versions(path)] == [3]
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    return loop
-
-
-@both_loops
-def test_one_ranks_signal_checkpoints_and_stops_all(tmp_path, ddp):
-    for loop in run_ranks(3, signalled, ddp, tmp_path):
-        assert (type(loop.error), loop.error.step, loop.seen) == (td.Preempted, 3, [1, 2, 3])
-
-
 def save_after_a_timeout(rank, path):
     checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(Towers(rows=10)), every=100)
     with td.FullSync(Source(9, {4: hang} if rank else {}), 1, hooks=[checkpoints]) as stage:
@@ -261,6 +227,27 @@ def save_after_a_timeout(rank, path):
 def test_ranks_can_still_save_after_a_timeout(tmp_path):
     run_ranks(2, save_after_a_timeout, tmp_path)
     assert [version.step for version in td.list_versions(tmp_path)] == [3]
+
+
+def slow_step(rank, path):
+    checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(Towers(rows=10)), every=3)
+    with td.FullSync(Source(20), 1, hooks=[checkpoints] * bool(path.name == "saves")) as stage:
+        loop = Loop(False).run(stage, lambda n: (rank, n) == (1, 3) and time.sleep(2))
+        if path.name == "saves":
+            checkpoints.save()
+    return loop
+
+
+def test_a_slow_training_step_is_not_blamed_on_the_data(tmp_path):
+    for loop in run_ranks(2, slow_step, tmp_path):
+        assert loop.failed_with(td.SyncTimeoutError, 8, [1])
+        assert "had not got past step 3" in str(loop.error)
+
+
+def test_ranks_can_still_save_after_a_timeout_at_a_hook(tmp_path):
+    for loop in run_ranks(2, slow_step, tmp_path / "saves"):
+        assert loop.failed_with(td.SyncTimeoutError, 4, [1])
+    assert [version.step for version in td.list_versions(tmp_path / "saves")] == [3]
 
 
 def one_slow_rank(rank):

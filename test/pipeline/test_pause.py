@@ -1,5 +1,6 @@
 """Pausing, in one process and across ranks."""
 
+import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -195,3 +196,22 @@ def while_paused(rank, ddp):
 def test_next_iter_and_shutdown_while_paused(ddp):
     for loop in run_ranks(3, while_paused, ddp):
         assert (loop.error, loop.seen) == (None, [1, 2, 3, 4])
+
+
+def pause_beside_a_hung_fetch(rank):
+    source, loop = Source(9, {4: hang} if rank == 1 else {}), Loop(False)
+
+    def pause_at_two(batch):
+        if batch == 2:
+            wait_until(lambda: source.fired or rank != 1, "the fetch to start")
+            with stage.paused():
+                time.sleep(1.5)
+
+    with contextlib.suppress(td.SyncTimeoutError), td.FullSync(source, 1) as stage:
+        raise loop.run(stage, pause_at_two).error
+    return loop
+
+
+def test_a_rank_that_cannot_pause_is_a_timeout_on_all():
+    for loop in run_ranks(3, pause_beside_a_hung_fetch):
+        assert loop.failed_with(td.SyncTimeoutError, 4, [1])

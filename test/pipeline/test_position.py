@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections import deque
 
 import numpy as np
@@ -170,11 +171,13 @@ def test_a_state_of_another_kind_or_a_newer_format_is_refused():
         resumed([1], {**state_after([1], 1), "format": 99})
 
 
-def test_a_break_leaves_the_loaders_generator_as_a_plain_loop_does():
+@pytest.mark.parametrize("taken", [3, 4])
+def test_a_break_leaves_the_loaders_generator_as_a_plain_loop_does(taken):
     def orders(wrap):
         generator = torch.Generator().manual_seed(0)
         batches = wrap(DataLoader(range(4), None, shuffle=True, generator=generator))
-        return [list(itertools.islice(batches, 3)) for _ in range(3)]
+        slowly = ((time.sleep(0.02), batch)[1] for batch in itertools.islice(batches, taken))
+        return [list(slowly), list(batches)]
 
     assert orders(td.FullSync) == orders(lambda loader: loader)
 
@@ -186,3 +189,50 @@ def test_a_resumed_end_of_epoch_is_no_empty_shard():
     with logged() as messages:
         assert [resumed([1, 2], state) for state in states] == [[2], [], []]
     assert not messages
+
+
+class Drawing(torch.utils.data.Dataset):
+    def __init__(self, size, generator):
+        self.size, self.generator = size, generator
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return index, torch.rand((), generator=self.generator).item()
+
+
+def with_generators(rank, kind):
+    def train(state):
+        generator, seen, saves = torch.Generator().manual_seed(rank), [], []
+        loader = kind(Drawing(4 + rank, generator), None, shuffle=True, generator=generator)
+        hooks = [lambda _: saves.append((stage.state_dict(), len(seen)))]
+        with td.FullSync(loader, hooks=hooks) as stage:
+            if state:
+                stage.load_state_dict(state)
+            for _ in range(stage.epoch, 3):
+                for batch in stage:
+                    seen.append(batch)
+        return seen, saves
+
+    seen, saves = train(None)
+    for state, done in saves:
+        assert train(state)[0] == seen[done:]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_sources_own_generator_resumes_on_uneven_shards(kind):
+    run_ranks(2, with_generators, kind)
+
+
+class Slow(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (time.sleep(0.1) or number for number in range(12))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_finding_the_place_does_not_count_towards_the_timeout(kind):
+    state = state_after(kind(Slow(), None), 11)
+    with td.FullSync(kind(Slow(), None), 0.7) as stage:
+        stage.load_state_dict(state)
+        assert list(stage) == [11]

@@ -49,8 +49,9 @@ def test_break_makes_no_boundary_and_the_next_pass_is_fresh():
     assert boundaries == [td.Boundary(1, 0, False), td.Boundary(3, 0, False)]
 
 
-def test_a_generator_loses_nothing_to_a_break():
-    with td.FullSync(number for number in range(1, 10)) as stage:
+@pytest.mark.parametrize("wrap", [Source, lambda n: DataLoader(range(1, n + 1), None)])
+def test_an_iterator_loses_nothing_to_a_break(wrap):
+    with td.FullSync(iter(wrap(9))) as stage:
         assert Loop(False).run(stage, lambda batch: batch % 3 == 0, epochs=3).seen == [
             *range(1, 10)
         ]

@@ -204,3 +204,21 @@ def test_dirty_rows_behave_as_sets(operations):
             dirty.put_back(str(reader), taken)
         else:
             sets[str(reader)] = set()
+
+
+@pytest.mark.parametrize("rows", [ROWS, 2 * ROWS])
+def test_a_module_that_replaces_a_table_is_followed(rows):
+    model, optimizer, tracker = tracked(ids=ids_of, audit=True)
+    model.users = nn.Embedding(rows, 8, sparse=True)
+    optimizer.add_param_group({"params": [model.users.weight]})
+    batch = {**make_batch(1), "user": torch.full((8,), rows - 1)}
+    tracker.observe(batch)
+    assert tracker.take("default").ids["users"] is None
+    train_step(model, optimizer, batch)
+    assert tracker.take("default").ids["users"].tolist() == [rows - 1]
+
+
+def test_another_models_optimizer_is_warned_of():
+    with logged() as messages:
+        td.DeltaTracker(Towers(), torch.optim.SGD(Towers().parameters()))
+    assert "none of its model's parameters" in messages[0]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from torchdelta.capture.drafts import Draft
+from torchdelta.capture.inventory import Entry
 from torchdelta.capture.shares import Unit
 from torchdelta.storage import tagged
 from torchdelta.storage.chain import STATE_ENTRY
@@ -15,15 +17,6 @@ from torchdelta.storage.manifest import Piece
 
 _ALIGNMENT = 64
 _HEADROOM = 1.25
-
-
-class Draft(NamedTuple):
-    """A file that is ready to be written."""
-
-    label: str
-    entries: dict[str, torch.Tensor]
-    pieces: tuple[Piece, ...] = ()
-    is_state: bool = False
 
 
 class Arena:
@@ -35,7 +28,7 @@ class Arena:
 
     def reset(self, units: Sequence[Unit]) -> None:
         """Makes room for `units`. What was gathered before must have been written."""
-        needed = sum(unit.nbytes + _ALIGNMENT * len(unit.tensors) for unit in units)
+        needed = sum(unit.nbytes + _ALIGNMENT * len(unit.shards) for unit in units)
         if needed > len(self._buffer):
             with torch.inference_mode(False):
                 self._buffer = self._buffer.new_empty(int(needed * _HEADROOM))
@@ -49,31 +42,32 @@ class Arena:
 
 def gather(label: str, units: Sequence[Unit], arena: Arena | None) -> Draft:
     """Without an arena, whole blocks stay views of the live tensors."""
-    entries, pieces = {}, []
+    entries: dict[str, torch.Tensor] = {}
+    pieces = []
     for index, unit in enumerate(units):
         ids_entry = ids = None
         if unit.ids is not None:
             ids_entry, ids = f"ids/{index}", torch.from_numpy(unit.ids[unit.start : unit.stop])
             entries[ids_entry] = ids
-        for name, tensor in unit.tensors.items():
-            offset = [0] * tensor.dim()
+        for name, (tensor, corner) in unit.shards.items():
             if ids is not None:
                 assert arena is not None
-                values = _select(tensor, ids, arena)
+                values = _select(tensor, ids - corner[0] if corner[0] else ids, arena)
+                offset = (0, *corner[1:])
             else:
-                values = tensor
-                if tensor.dim():
-                    values, offset[0] = tensor[unit.start : unit.stop], unit.start
+                values = tensor[unit.start : unit.stop] if corner else tensor
+                offset = corner and (corner[0] + unit.start, *corner[1:])
                 if arena is not None:
                     values = arena.allocate(values.shape, values.dtype).copy_(values)
-            entries[name] = values
-            pieces.append(Piece(name, tuple(offset), tuple(values.shape), ids_entry))
+            entry = f"{name}@{index}" if name in entries else None
+            pieces.append(Piece(name, offset, tuple(values.shape), ids_entry, entry))
+            entries[pieces[-1].key] = values
     return Draft(label, entries, tuple(pieces))
 
 
-def gather_state(state: Mapping[str, Any], shared: Mapping[str, torch.Tensor]) -> Draft:
-    """One rank's state, with a copy of each tensor that is not among the `shared` ones."""
-    names = {id(tensor): name for name, tensor in shared.items()}
+def gather_state(state: Mapping[str, Any], common: Mapping[str, Entry]) -> Draft:
+    """One rank's state, with a copy of each tensor that is not among the `common` ones."""
+    names = {id(entry.handle): name for name, entry in common.items()}
     entries: dict[str, torch.Tensor] = {}
     seen = []  # Kept alive, or a temporary's id could come round again.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from numbers import Integral
@@ -24,7 +24,7 @@ class VersionHook(Hook):
         self,
         path: PathLike,
         tracker: ModelDeltaTracker,
-        purpose: str,
+        recorder: Callable[[VersionLog, ModelDeltaTracker, int | None], Recorder],
         *,
         every: int | timedelta,
         keep: int | None,
@@ -40,17 +40,20 @@ class VersionHook(Hook):
             raise ValueError(f"`keep` must be at least 1, or None to keep all, not {keep}.")
         self._schedule = Schedule(every)
         self.predictable = self._schedule.predictable
-        self._tracker, self._purpose = tracker, purpose
-        self._recorder = Recorder(VersionLog(path), tracker, purpose, keep and int(keep))
+        self._tracker = tracker
+        self._recorder = recorder(VersionLog(path), tracker, keep and int(keep))
         self._stage: Stage | None = None
         self._channels: dict[str, Channel] = {}
-        self._overdue = False
-        self._closed = False
+        self._overdue = self._closed = False
+        self._rewinds = 0
 
     def attach(self, stage: Stage) -> None:
-        self._stage, self._closed = stage, False
+        self._stage, self._closed, self._rewinds = stage, False, 0
+        self._schedule.done(None)
 
     def due(self, boundary: Boundary) -> bool:
+        if self._stage and self._rewinds != controller_of(self._stage).rewinds:
+            self._stored(None)  # The same step may now be another state.
         return self._overdue or self._schedule.due(boundary)
 
     def wait(self) -> None:
@@ -59,14 +62,7 @@ class VersionHook(Hook):
         Raises CheckpointError on all of them if the last write failed. Its rows stay dirty, and
         the next boundary writes them.
         """
-        board = self._stage and controller_of(self._stage).crew.board
-        try:
-            with board.clocks_stopped() if board else nullcontext():
-                self._recorder.settle()
-        except Exception:
-            self._overdue = True
-            self._schedule.done(None)
-            raise
+        self._settle()
 
     def close(self) -> None:
         """Waits as `wait` does, and lets go of the connections. Later versions block to the end."""
@@ -74,7 +70,22 @@ class VersionHook(Hook):
         try:
             self.wait()
         finally:
+            self._recorder.cancel_rebase()
             self._hang_up()
+
+    def _settle(self, *, borrowed: bool = False) -> None:
+        board = self._stage and controller_of(self._stage).crew.board
+        try:
+            with board.clocks_stopped() if board else nullcontext():
+                self._recorder.settle(borrowed=borrowed)
+        except Exception:
+            self._overdue = True
+            self._stored(None)
+            raise
+
+    def _stored(self, step: int | None) -> None:
+        self._rewinds = controller_of(self._stage).rewinds if self._stage else 0
+        self._schedule.done(step)
 
     def _capture(self, meeting: Meeting, step: int, more_state: Mapping[str, Any]) -> None:
         self._overdue = True  # Stays so if anything below raises.
@@ -82,9 +93,9 @@ class VersionHook(Hook):
         timeout = self._timeouts()[1]
         must_wait = self._recorder.capture(meeting, channel, step, more_state, timeout)
         self._overdue = False
-        self._schedule.done(step)
+        self._stored(step)
         if must_wait or self._closed:
-            self.wait()
+            self._settle(borrowed=must_wait)
 
     def _step_for(self, given: int | None) -> int:
         """The step of a version that is asked for by hand, once the last one has settled."""
@@ -124,7 +135,7 @@ class VersionHook(Hook):
     def _channel(self, use: str, team: Team) -> Channel:
         channel = self._channels.get(use)
         if channel is None or channel.closed or channel.team.ranks != team.ranks:
-            purpose, timeout = f"{self._purpose}/{use}", self._timeouts()[0]
+            purpose, timeout = f"{self._recorder.purpose}/{use}", self._timeouts()[0]
             channel = self._channels[use] = Channel(team, purpose, step=self._step, timeout=timeout)
         return channel
 

@@ -3,32 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdelta.storage.tensors import DTYPE_CODES
+from torchdelta.storage.tensors import DTYPE_CODES, Shard, Spec
 from torchdelta.tables import Table, find_tables, plain_name
 
 MODEL = "model/"
 
 
-class Inventory:
-    """Nothing here is a copy.
+@dataclass(frozen=True)
+class Entry:
+    """A tensor that the ranks have in common. `handle` stands for it in the state dicts.
 
-    `state` holds the state dicts. `replicated` names those of their tensors that DDP keeps equal on
-    all ranks: parameters and moments. `tables_of` says whose dirty rows describe such a tensor.
+    Each rank has the whole of a `replicated` one, and `shards` of any other. The dirty rows of
+    `tables` describe it; with none, it is always written whole.
     """
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self.replicated: dict[str, torch.Tensor] = {}
-        self.tables_of: dict[str, tuple[str, ...]] = {}
-        self.rewritten_by_lookups: set[str] = set()
-        self._tables: dict[int, dict[str, Table]] = {}
-        for name, table in find_tables(model).items():
-            self._tables.setdefault(id(table.weight), {})[name] = table
+    spec: Spec
+    shards: tuple[Shard, ...]
+    handle: torch.Tensor
+    tables: tuple[str, ...] = ()
+    replicated: bool = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, tables: dict[str, Table]) -> Entry:
+        tensor, names = tensor.detach(), tuple(tables)
+        span = next(iter(tables.values())).span if tables else None
+        if span is None:
+            return cls(Spec.of(tensor), (Shard.whole(tensor),), tensor, names)
+        shard = Shard(tensor, (span.first_row, *[0] * (tensor.dim() - 1)))
+        spec = Spec(tensor.dtype, (span.all_rows, *tensor.shape[1:]))
+        return cls(spec, (shard,), tensor, names, replicated=False)
+
+
+class Inventory:
+    """`state` has the state dicts, and `entries` their parameters and moments. None is a copy."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.tables = find_tables(model)
+        self._owners: dict[int, dict[str, Table]] = {}
+        for name, table in self.tables.items():
+            for tensor in table.row_tensors().values():
+                self._owners.setdefault(id(tensor), {})[name] = table
         self._keys: dict[int, str] = {}
         self.state: dict[str, Any] = {"model": self._model_state(model)}
         self.state["optimizers"] = [
@@ -39,15 +61,12 @@ class Inventory:
     def _model_state(self, model: nn.Module) -> dict[str, Any]:
         state = {}
         for wrapped_key, value in model.state_dict(keep_vars=True).items():
-            key = plain_name(model, wrapped_key)
+            key, tables = plain_name(model, wrapped_key), self._owners.get(id(value), {})
             if id(value) in self._keys:  # Tied.
-                value = self.replicated[MODEL + self._keys[id(value)]]
-            elif isinstance(value, nn.Parameter) and _is_plain(value):
+                value = self.entries[MODEL + self._keys[id(value)]].handle
+            elif (tables or isinstance(value, nn.Parameter)) and _is_plain(value):
                 self._keys[id(value)] = key
-                tables = self._tables.get(id(value), {})
-                if any(table.lookup_writes for table in tables.values()):
-                    self.rewritten_by_lookups.add(MODEL + key)
-                value = self._add(MODEL + key, value, tuple(tables))
+                value = self._add(MODEL + key, value, tables)
             state[key] = value
         return state
 
@@ -59,9 +78,9 @@ class Inventory:
         loose = {}  # Parameters that are not the model's, which nothing else would store.
         for index, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
             if id(parameter) not in self._keys and _is_plain(parameter):
-                loose[name] = self._add(prefix + name, parameter, ())
+                loose[name] = self._add(prefix + name, parameter, {})
             if isinstance(moments := saved["state"].get(index), dict):
-                tables = self._tables.get(id(parameter), {})
+                tables = self._owners.get(id(parameter), {})
                 saved["state"][index] = {
                     key: self._moment(f"{prefix}{name}/{key}", value, tables)
                     for key, value in moments.items()
@@ -71,13 +90,11 @@ class Inventory:
     def _moment(self, name: str, value: Any, tables: dict[str, Table]) -> Any:
         if not (isinstance(value, torch.Tensor) and value.dim() and _is_plain(value)):
             return value
-        return self._add(name, value, tuple(n for n, t in tables.items() if t.has_rows(value)))
+        return self._add(name, value, {n: t for n, t in tables.items() if t.has_rows(value)})
 
-    def _add(self, name: str, tensor: torch.Tensor, tables: tuple[str, ...]) -> torch.Tensor:
-        self.replicated[name] = tensor.detach()
-        if tables:
-            self.tables_of[name] = tables
-        return self.replicated[name]
+    def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, Table]) -> torch.Tensor:
+        self.entries[name] = Entry.of(tensor, tables)
+        return self.entries[name].handle
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

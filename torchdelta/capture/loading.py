@@ -2,63 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchdelta.capture.inventory import MODEL
-from torchdelta.errors import Misfit
+from torchdelta.capture.inventory import MODEL, Entry, Inventory
+from torchdelta.errors import Misfit, describe
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.tensors import Shard, Spec, blank
 from torchdelta.tables import plain_name
+
+_MODULE_STATE = "_extra_state"
 
 
 def is_of_model(name: str) -> bool:
     return name.startswith(MODEL)
 
 
-def blank(spec: Spec, device: torch.device | str = "cpu") -> torch.Tensor:
-    return torch.empty(spec.shape, dtype=spec.dtype, device=device)
-
-
 class ModelLoad:
-    """Checks `model` against a version when it is built. `targets` are then to be filled."""
+    """Checks `model` against a version when it is built."""
 
     def __init__(self, chain: Chain, model: nn.Module) -> None:
         self._chain, self._model = chain, model
-        self._wrapped = model.state_dict(keep_vars=True)
-        self._keys = {plain_name(model, key): key for key in self._wrapped}
-        live = {key: self._wrapped[wrapped] for key, wrapped in self._keys.items()}
-        shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
-        self._check(chain.state(shapes, "model")["model"], live)
-        self.targets: dict[str, torch.Tensor] = {
-            name: live[name.removeprefix(MODEL)] for name in filter(is_of_model, chain.specs)
+        inventory = Inventory(model)
+        self._tables, live = inventory.tables, inventory.state["model"]
+        by_handle = {id(entry.handle): entry for entry in inventory.entries.values()}
+        entries = {
+            key: by_handle.get(id(value)) or Entry.of(value, {})
+            for key, value in live.items()
+            if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
         }
-        self._state = chain.state(self.targets, "model")["model"]
+        shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
+        faults = list(self._faults(chain.state(shapes, "model")["model"], live, entries))
+        refuse_misfit(chain, faults, "Build the model as it was when that step was written.")
+        self.entries = {n: entries[n.removeprefix(MODEL)] for n in filter(is_of_model, chain.specs)}
+        handles = {name: entry.handle for name, entry in self.entries.items()}
+        self._state = chain.state(handles, "model")["model"]
 
-    def finish(self) -> None:
-        """Loads the rest, such as buffers. For a filled target this is a copy to itself: free."""
-        for key, wrapped in self._keys.items():
-            self._wrapped[wrapped] = self._state[key]
-        self._model.load_state_dict(self._wrapped)
+    def load_module_state(self) -> Callable[[], None]:
+        """Loads what modules keep by `set_extra_state`, which alone may refuse. Returns an undo."""
+        with ExitStack() as undo:
+            for name, module in self._model.named_modules():
+                key = plain_name(self._model, f"{name}.{_MODULE_STATE}".lstrip("."))
+                if key in self._state:
+                    earlier = copy.deepcopy(module.get_extra_state())
+                    undo.callback(module.set_extra_state, earlier)
+                    try:
+                        module.set_extra_state(self._state[key])
+                    except Exception as error:
+                        fault = f"{key} was refused ({describe(error)})"
+                        refuse_misfit(self._chain, [fault], "Build that module as it was.")
+            return undo.pop_all().close
 
-    def _check(self, stored: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-        faults = list(name_faults("the model", stored, live))
+    def apply(self, more: Mapping[str, tuple[Shard, ...]] | None = None) -> None:
+        """Fills the model's tensors and `more` in place, then loads the rest, such as buffers."""
+        targets = {name: entry.shards for name, entry in self.entries.items()}
+        indexed = {name: table for name, table in self._tables.items() if table.keeps_an_index}
+        written = {
+            table: self._chain.rows_written(name)
+            for name, entry in self.entries.items()
+            for table in indexed.keys() & entry.tables
+        }
+        self._chain.fill({**targets, **(more or {})})
+        wrapped = self._model.state_dict(keep_vars=True)
+        for key in wrapped:
+            wrapped[key] = self._state[plain_name(self._model, key)]
+        self._model.load_state_dict(wrapped)  # For what is filled, a copy to itself: free.
+        for name, rows in written.items():
+            indexed[name].rows_loaded(rows)
+
+    def _faults(
+        self, stored: Mapping[str, Any], live: Mapping[str, Any], entries: Mapping[str, Entry]
+    ) -> Iterator[str]:
+        yield from name_faults("the model", stored, live)
         tied_to: dict[int, str] = {}
-        for key in (key for key in live if key in stored):
-            if not isinstance(live[key], torch.Tensor) or key.endswith("_extra_state"):
+        for key, value in live.items():
+            if key not in stored or key.endswith(_MODULE_STATE) or not torch.is_tensor(value):
                 continue
-            if nn.parameter.is_lazy(live[key]) or live[key].is_meta:
-                faults.append(f"{key} has no memory yet")
+            if key not in entries or any(shard.tensor.is_meta for shard in entries[key].shards):
+                yield f"{key} has no memory yet"
             elif not isinstance(stored[key], torch.Tensor):
-                faults.append(f"{key} is a tensor only in the model")
-            elif (then := Spec.of(stored[key])) != (now := Spec.of(live[key])):
-                faults.append(f"{key} is {then} in the version and {now} in the model")
-            elif MODEL + key in self._chain.specs and tied_to.setdefault(id(live[key]), key) != key:
-                faults.append(f"{key} is tied to {tied_to[id(live[key])]} only in the model")
-        refuse_misfit(self._chain, faults, "Build the model as it was when that step was written.")
+                yield f"{key} is a tensor only in the model"
+            elif (then := Spec.of(stored[key])) != (now := entries[key].spec):
+                yield f"{key} is {then} in the version and {now} in the model"
+            elif MODEL + key in self._chain.specs and tied_to.setdefault(id(value), key) != key:
+                yield f"{key} is tied to {tied_to[id(value)]} only in the model"
 
 
 def name_faults(owner: str, stored: Iterable[str], live: Iterable[str]) -> Iterable[str]:

@@ -1,106 +1,135 @@
-"""What goes into the next version, and whether it is a delta or a base."""
+"""What goes into the next version, and whether a new base is due."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-
-from torchdelta.capture.gather import Arena, Draft, gather
-from torchdelta.capture.shares import FILE_BYTES, Unit, files_of_rank, total_bytes
+from torchdelta.capture import shares
+from torchdelta.capture.drafts import Draft
+from torchdelta.capture.gather import Arena, gather
+from torchdelta.capture.inventory import Entry
+from torchdelta.capture.shares import Unit, share_of, split_into_files, total_bytes
 from torchdelta.comm import Team
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.tensors import Shard
 from torchdelta.tracking.dirty import Ids
 
-# A restore reads the model once and every patch since the base.
-_PATCH_SHARE = 0.5
+PATCH_SHARE = 0.5  # A restore reads the model once, and every patch since the base.
 _LONGEST_CHAIN = 1000
-# `keep` can delete nothing of a chain in use, not even the copies that a restore skips.
-_KEPT_SHARE = 2.0
+_KEPT_SHARE = 2.0  # `keep` can delete nothing of a chain in use, not even superseded copies.
+
+# Each kind goes to files of its own, so that a restore can skip those that are superseded:
+# patches; whole tables whose rows are tracked; tables that change all over; and the rest.
+ROWS, TABLES, MOVING, DENSE = "rows", "tables", "moving", "dense"
+
+
+class Sizes(NamedTuple):
+    """Of a plan, in bytes before any encoding, summed over the ranks."""
+
+    patches: int
+    whole: int
+    patched_tensors: int  # The whole size of those that get patches.
+
+    @classmethod
+    def total(cls, reports: Sequence[Sequence[int]]) -> Sizes:
+        return cls(*map(sum, zip(*reports, strict=True)))
+
+    @property
+    def model(self) -> int:
+        return self.whole + self.patched_tensors
+
+
+class Growth(NamedTuple):
+    """Of a chain since its base."""
+
+    depth: int = 0
+    patches: int = 0
+    stored: int = 0
+
+    def after(self, sizes: Sizes) -> Growth:
+        patches, stored = self.patches + sizes.patches, self.stored + sizes.patches + sizes.whole
+        return Growth(self.depth + 1, patches, stored)
+
+    def since(self, earlier: Growth) -> Growth:
+        return Growth(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    def calls_for_a_base(self, model_bytes: int, *, pruned: bool, lead: int = 0) -> bool:
+        """`lead` is how many more patches are expected before a base that is begun now is done."""
+        return (
+            self.depth > _LONGEST_CHAIN
+            or self.patches + lead > PATCH_SHARE * model_bytes
+            or (pruned and self.stored > _KEPT_SHARE * model_bytes)
+        )
 
 
 @dataclass(frozen=True)
 class Tip:
-    """The version that the next delta builds on, and the size of its chain since the base."""
+    """The version that the next delta builds on."""
 
     manifest: Manifest
-    depth: int = 0
-    patch_bytes: int = 0
-    delta_bytes: int = 0
+    growth: Growth
 
 
-@dataclass
 class Plan:
-    """Each list goes to files of its own, so that a restore can skip what is superseded."""
+    """This rank's share of a version. `rows` has the dirty rows of the tensors in `patchable`."""
 
-    parent: Tip | None
-    rows: list[Unit] = field(default_factory=list)
-    tables: list[Unit] = field(default_factory=list)
-    dense: list[Unit] = field(default_factory=list)
+    def __init__(
+        self, entries: Mapping[str, Entry], rows: Mapping[str, Ids], patchable: set[str], team: Team
+    ) -> None:
+        self.whole: set[str] = set()
+        self._units: dict[str, list[Unit]] = {ROWS: [], TABLES: [], MOVING: [], DENSE: []}
+        self._patched: list[Unit] = []
+        groups: dict[tuple[object, ...], dict[str, Shard]] = {}
+        for name, entry in sorted(entries.items()):
+            if name not in patchable:
+                self._add_whole(name, entry, TABLES if name in rows else MOVING)
+                continue
+            for index, shard in enumerate(entry.shards):
+                place = (entry.tables, index, shard.corner[0], len(shard.tensor))
+                groups.setdefault(place, {})[name] = shard
+        for group in groups.values():
+            replicated, ids = entries[first := next(iter(group))].replicated, rows[first]
+            patch, whole = (Unit.of(group, which, replicated=replicated) for which in (ids, None))
+            if replicated and patch.nbytes >= whole.nbytes:
+                for name in group:
+                    self._add_whole(name, entries[name], MOVING)
+            else:
+                self._units[ROWS].append(patch)
+                self._patched.append(whole)
+        self._units = {kind: share_of(units, team) for kind, units in self._units.items()}
+        self._patched = share_of(self._patched, team)
 
     @property
-    def whole(self) -> frozenset[str]:
-        return frozenset(name for unit in self.tables + self.dense for name in unit.tensors)
+    def sizes(self) -> Sizes:
+        whole = sum(total_bytes(self._units[kind]) for kind in (TABLES, MOVING, DENSE))
+        return Sizes(total_bytes(self._units[ROWS]), whole, total_bytes(self._patched))
 
-    def borrows(self, team: Team) -> bool:
+    @property
+    def borrows(self) -> bool:
         """Whether the whole tables are too large to copy, so that training must wait for them."""
-        return total_bytes(self.tables) > FILE_BYTES * team.size
+        return total_bytes(self._units[TABLES] + self._units[MOVING]) > shares.FILE_BYTES
 
-    def tip(self, manifest: Manifest) -> Tip:
-        if self.parent is None:
-            return Tip(manifest)
-        patch, copies = total_bytes(self.rows), total_bytes(self.tables + self.dense)
-        old = self.parent
-        return Tip(
-            manifest, old.depth + 1, old.patch_bytes + patch, old.delta_bytes + patch + copies
-        )
-
-    def gather(self, team: Team, arena: Arena) -> Iterator[Draft]:
-        """This rank's share of the files."""
-        kinds = {"rows": self.rows, "tables": self.tables, "dense": self.dense}
+    def gather(self, arena: Arena) -> list[Draft]:
+        borrowed = (TABLES, MOVING) if self.borrows else ()
         files = [
-            (f"{kind}{number}", units, kind == "tables" and self.borrows(team))
-            for kind, all_units in kinds.items()
-            for number, units in enumerate(files_of_rank(all_units, team.index, team.size))
+            (f"{kind}{number}", units, None if kind in borrowed else arena)
+            for kind, all_units in self._units.items()
+            for number, units in enumerate(split_into_files(all_units))
         ]
-        arena.reset([unit for _, units, borrowed in files if not borrowed for unit in units])
-        for label, units, borrowed in files:
-            yield gather(label, units, None if borrowed else arena)
+        arena.reset([unit for _, units, into in files if into for unit in units])
+        return [gather(*file) for file in files]
 
+    def copy_patched(self, label: str) -> Iterator[Draft]:
+        """The patched tensors in full, one file at a time. Each draft replaces the one before."""
+        arena = Arena()
+        for number, units in enumerate(split_into_files(self._patched)):
+            arena.reset(units)
+            yield gather(f"{label}{number}", units, arena)
 
-def plan_version(
-    tensors: Mapping[str, torch.Tensor],
-    tables_of: Mapping[str, tuple[str, ...]],
-    rows: Mapping[str, Ids],
-    parent: Tip | None,
-    *,
-    pruned: bool,
-) -> Plan:
-    """`rows` has the dirty rows of each tensor for which they are known."""
-    plan = Plan(parent)
-    stored = parent.manifest.tensors if parent else {}
-    patched: dict[tuple[str, ...], dict[str, torch.Tensor]] = {}
-    for name, tensor in sorted(tensors.items()):
-        if name in rows and stored.get(name) == Spec.of(tensor):
-            patched.setdefault(tables_of[name], {})[name] = tensor
-        else:
-            (plan.tables if name in tables_of else plan.dense).append(Unit.of({name: tensor}))
-    for group in patched.values():
-        patch, whole = Unit.of(group, rows[next(iter(group))]), Unit.of(group)
-        if patch.nbytes < whole.nbytes:
-            plan.rows.append(patch)
-        else:
-            plan.tables.append(whole)
-    if parent is None:
-        return plan
-    grown, size = plan.tip(parent.manifest), sum(tensor.nbytes for tensor in tensors.values())
-    if (
-        not plan.rows
-        or grown.depth > _LONGEST_CHAIN
-        or grown.patch_bytes > _PATCH_SHARE * size
-        or (pruned and grown.delta_bytes > _KEPT_SHARE * size)
-    ):
-        return plan_version(tensors, tables_of, rows, None, pruned=pruned)
-    return plan
+    def _add_whole(self, name: str, entry: Entry, kind: str) -> None:
+        self.whole.add(name)
+        self._units[kind if entry.tables else DENSE] += [
+            Unit.of({name: shard}, None, replicated=entry.replicated) for shard in entry.shards
+        ]

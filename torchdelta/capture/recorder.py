@@ -8,46 +8,54 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from torchdelta.capture import shares
 from torchdelta.capture.gather import Arena, gather_state
-from torchdelta.capture.inventory import Inventory
-from torchdelta.capture.plan import Plan, Tip, plan_version
-from torchdelta.capture.replicas import dirty_on_any_rank, unequal_tensors
-from torchdelta.capture.writer import Write
+from torchdelta.capture.inventory import Entry, Inventory
+from torchdelta.capture.plan import PATCH_SHARE, Growth, Plan, Sizes, Tip
+from torchdelta.capture.rebase import DONE, FAILED, Rebase
+from torchdelta.capture.survey import Replication, dirty_rows
+from torchdelta.capture.writer import Destination, Write
 from torchdelta.comm import Channel
 from torchdelta.errors import CheckpointError, describe
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.retention import COPY, Retention
+from torchdelta.storage.route import Route
 from torchdelta.tracking import Delta, ModelDeltaTracker
 from torchdelta.tracking.base import HOOK_CONSUMERS
-from torchdelta.tracking.dirty import Ids, sorted_unique
+from torchdelta.tracking.dirty import Ids
 
 CHECKPOINT, PUBLISH = "checkpoint", "publish"
 
 
 class _InFlight(NamedTuple):
     write: Write
-    plan: Plan
     delta: Delta
+    growth: Growth
+    rebase: Rebase | None
 
 
 class Recorder:
-    """Captures versions, one in flight at a time. Its state is the same on all ranks."""
+    """Captures checkpoints, one in flight at a time. Its state is the same on all ranks."""
 
-    def __init__(
-        self, log: VersionLog, tracker: ModelDeltaTracker, purpose: str, keep: int | None
-    ) -> None:
+    purpose = CHECKPOINT
+
+    def __init__(self, log: VersionLog, tracker: ModelDeltaTracker, keep: int | None) -> None:
         self.log = log
         self.tip: Tip | None = None
-        self._tracker, self._purpose, self._keep = tracker, purpose, keep
-        self._run = self._writer = secrets.token_hex(8)
-        self._consumer = f"{HOOK_CONSUMERS}{purpose}/{self._writer}"
+        self._tracker, self._run = tracker, secrets.token_hex(8)
+        self._for_serving = self.purpose == PUBLISH
+        self._to = Destination(log, self._run, keep, self._for_serving, Retention(log))
+        self._consumer = f"{HOOK_CONSUMERS}{self.purpose}/{self._run}"
         self._next_number: int | None = None  # Known once the log is ours.
-        self._unequal: set[str] = set()
+        self._has_restored = False
+        self._replication = Replication(hub_only=self._for_serving)
         self._arena = Arena()
         self._in_flight: _InFlight | None = None
+        self._rebase: Rebase | None = None
+        self._lead: int | None = None  # The patches written during the last rebase.
+        self._timeout = 0.0
         tracker.register(self._consumer)
 
     @property
@@ -55,127 +63,178 @@ class Recorder:
         return self._in_flight is not None
 
     def capture(
-        self,
-        meeting: Meeting,
-        channel: Channel,
-        step: int,
-        more_state: Mapping[str, Any],
-        timeout: float,
+        self, meeting: Meeting, channel: Channel, step: int, more: Mapping[str, Any], timeout: float
     ) -> bool:
         """Starts a version. Returns whether training must stand still until `settle`."""
         assert self._in_flight is None
+        self._timeout, team = timeout, meeting.team
         if self._next_number is None:
-            self._next_number = self._claim(meeting)
-        optimizers = self._tracker.optimizers if self._purpose == CHECKPOINT else ()
-        inventory, team = Inventory(self._tracker.model, optimizers), meeting.team
+            self._claim(meeting)
+        inventory = Inventory(
+            self._tracker.model, () if self._for_serving else self._tracker.optimizers
+        )
         delta = self._tracker.take(self._consumer)
         try:
-            rows = _rows_by_tensor(meeting, inventory, delta)
-            shared = self._shared(meeting, inventory, rows)
-            pruned = self._keep is not None
-            plan = plan_version(shared, inventory.tables_of, rows, self.tip, pruned=pruned)
-            drafts = list(plan.gather(team, self._arena))
-            if team.is_hub or self._purpose == CHECKPOINT:
-                drafts.append(gather_state({**inventory.state, **more_state}, shared))
-            meeting.agree()  # No rank starts to write unless all have gathered.
+            rows = dirty_rows(meeting, inventory, delta)
+            patches = {name: rows[name] for name in self._patchable(inventory.entries, rows)}
+            entries = self._replication.common(meeting, inventory, patches)
+            rows = self._complete(meeting, entries, rows)
+            plan, growth, rebase_next = self._plan(meeting, entries, rows)
+            drafts = plan.gather(self._arena)
+            if team.is_hub or not self._for_serving:
+                drafts.append(gather_state({**inventory.state, **more}, entries))
+            # No rank starts to write unless all have gathered.
+            own = [plan.borrows, self._rebase.state if self._rebase else FAILED]
+            borrows, progress = meeting.agree(
+                own, lambda all: [max(all)[0], min(s for _, s in all)]
+            )
         except BaseException:
             self._tracker.abort(delta)
             raise
-        parent = plan.parent.manifest if plan.parent else None
-        manifest = Manifest(
-            purpose=self._purpose,
-            run=self._run,
-            number=self._next_number,
-            id="",
-            parent=(parent.number, parent.id) if parent else None,
-            step=step,
-            world_size=team.size,
-            created=time.time(),
-            tensors={name: Spec.of(tensor) for name, tensor in shared.items()},
-            whole=plan.whole,
-            files=(),
-        )
-        write = Write(
-            self.log,
-            channel,
-            manifest,
-            drafts,
-            writer=self._writer,
-            keep=self._keep,
-            timeout=timeout,
-        )
-        self._in_flight = _InFlight(write, plan, delta)
-        return self.tip is None or plan.borrows(team)
+        if progress == FAILED or not growth.depth:
+            self.cancel_rebase()
+        finished = self._rebase if progress == DONE else None
+        manifest = self._manifest(step, team.size, entries, plan, growth)
+        write = Write(self._to, channel, manifest, drafts, finished, timeout)
+        self._in_flight = _InFlight(write, delta, growth, finished)
+        if rebase_next:
+            self._rebase = Rebase(self.log, write, plan.copy_patched(COPY), team.index, growth)
+        return borrows or self.tip is None
 
-    def settle(self) -> None:
+    def settle(self, *, borrowed: bool = False) -> None:
         """Waits for the version in flight, and raises if it failed."""
         if self._in_flight is None:
             return
-        write, plan, delta = self._in_flight
-        write.join()
+        write, delta, growth, rebase = self._in_flight
+        try:
+            write.join()
+        except BaseException:
+            if borrowed:
+                write.spoil()
+            raise
         self._in_flight = None
+        if rebase:
+            self._rebase = None  # Its files stay: even a commit that failed may have named them.
         if write.error:
             self._tracker.abort(delta)
+            self.tip = None if write.is_orphan else self.tip
             raise write.error
         self._tracker.commit(delta)
-        self.tip, self._next_number = plan.tip(write.manifest), write.manifest.number + 1
+        if rebase and write.is_rebased:
+            growth = growth.since(rebase.growth_at_start)._replace(depth=0)
+            self._lead = growth.patches
+        self.tip, self._next_number = Tip(write.manifest, growth), write.manifest.number + 1
 
-    def go_on_from(self, meeting: Meeting, chain: Chain) -> None:
+    def cancel_rebase(self) -> None:
+        rebase, self._rebase = self._rebase, None
+        if rebase and not (self._in_flight and self._in_flight.rebase):
+            rebase.cancel(self._timeout)
+
+    def go_on_from(self, meeting: Meeting, manifest: Manifest, route: Route) -> None:
         """Makes a version that was just restored the next one's parent, and takes the log over."""
+        self.cancel_rebase()
         self._tracker.clear(self._consumer)
-        self.tip = Tip(chain.manifest, chain.depth, chain.patch_bytes, chain.patch_bytes)
-        self._run, self._next_number, self._unequal = chain.manifest.run, None, set()
+        self.tip = Tip(manifest, Growth(route.depth, route.patch_bytes, route.patch_bytes))
+        self._run, self._next_number, self._has_restored = manifest.run, None, True
+        self._replication = Replication(hub_only=self._for_serving)
         with suppress(CheckpointError):  # A read-only log can be restored; a save will say why not.
-            self._next_number = self._claim(meeting)
+            self._claim(meeting)
 
-    def _shared(
-        self, meeting: Meeting, inventory: Inventory, rows: Mapping[str, Ids]
-    ) -> dict[str, Any]:
-        if meeting.team.size > 1:
-            self._unequal |= inventory.rewritten_by_lookups
-        tensors = {n: t for n, t in inventory.replicated.items() if n not in self._unequal}
-        stored = self.tip.manifest.tensors if self.tip else {}
-        # A sample can show that a tensor has come to differ, but not that it ever was the same.
-        new = {name for name in tensors if name not in stored}
-        self._unequal |= unequal_tensors(meeting, tensors, rows, in_full=new)
-        return {name: tensor for name, tensor in tensors.items() if name not in self._unequal}
+    def _codec(self, name: str, entry: Entry) -> str | None:
+        """How a tensor is stored, if not as it is."""
+        return None
 
-    def _claim(self, meeting: Meeting) -> int:
-        def claim() -> int | str:
+    def _complete(
+        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ids]
+    ) -> dict[str, Ids]:
+        """A chance to find dirty rows that the tracker does not know."""
+        return rows
+
+    def _join(self, newest: int) -> int | None:
+        """Meets versions that this writer has not restored. Returns the one to build on, if any."""
+        manifest = self.log.manifest(newest)
+        self._check_purpose(manifest)
+        raise CheckpointError(
+            f"{self.log} holds another run's checkpoints, up to step {manifest.step:,}. Call "
+            "`restore` to go on from them, or choose an empty directory."
+        )
+
+    def _check_purpose(self, manifest: Manifest) -> None:
+        if manifest.purpose != self.purpose:
+            raise CheckpointError(
+                f"{self.log} holds {manifest.purpose} versions. Give checkpoints and publishing a "
+                "directory each."
+            )
+
+    def _patchable(self, entries: Mapping[str, Entry], rows: Mapping[str, object]) -> set[str]:
+        if self.tip is None:
+            return set()
+        stored = self.tip.manifest
+        return {
+            name
+            for name, entry in entries.items()
+            if name in rows
+            and (stored.tensors.get(name), stored.codecs.get(name))
+            == (entry.spec, self._codec(name, entry))
+        }
+
+    def _plan(
+        self, meeting: Meeting, entries: Mapping[str, Entry], rows: Mapping[str, Ids]
+    ) -> tuple[Plan, Growth, bool]:
+        """The plan, the chain's size with it, and whether a rebase should start behind it."""
+        team, pruned = meeting.team, self._to.keep is not None
+        plan = Plan(entries, rows, self._patchable(entries, rows), team)
+        sizes = Sizes(*meeting.agree(plan.sizes, Sizes.total))
+        if self.tip is None or not sizes.patched_tensors:
+            return Plan(entries, rows, set(), team), Growth(), False
+        growth = self.tip.growth.after(sizes)
+        if sizes.patched_tensors > shares.FILE_BYTES * team.size:
+            most = int(PATCH_SHARE * sizes.model / 2)
+            lead = most if self._lead is None else min(most, self._lead + sizes.patches)
+            is_due = growth.calls_for_a_base(sizes.model, pruned=pruned, lead=lead)
+            return plan, growth, is_due and self._rebase is None
+        if growth.calls_for_a_base(sizes.model, pruned=pruned):  # Small enough to gather at once.
+            return Plan(entries, rows, set(), team), Growth(), False
+        return plan, growth, False
+
+    def _manifest(
+        self, step: int, size: int, entries: Mapping[str, Entry], plan: Plan, growth: Growth
+    ) -> Manifest:
+        assert self._next_number is not None
+        return Manifest(
+            purpose=self.purpose,
+            run=self._run,
+            number=self._next_number,
+            id="",
+            parent=self.tip.manifest.key if self.tip and growth.depth else None,
+            step=step,
+            world_size=size,
+            created=time.time(),
+            tensors={name: entry.spec for name, entry in entries.items()},
+            whole=frozenset(plan.whole),
+            tables={name: entry.tables[0] for name, entry in entries.items() if entry.tables},
+            codecs={n: codec for n, entry in entries.items() if (codec := self._codec(n, entry))},
+        )
+
+    def _claim(self, meeting: Meeting) -> int | None:
+        """Takes the log over. Returns the number of the version to build on, if it is there."""
+
+        def claim() -> tuple[int, int | None] | str:
             try:
-                newest = next(self.log.newest_first(), None)
-                if newest is not None and self.tip is None:
-                    self._check_may_join(self.log.manifest(newest))
-                self.log.claim(self._writer)
+                newest = next(self.log.newest_first(), 0)
+                tip = self.tip.manifest.number if self.tip else None
+                if newest and not self._has_restored:
+                    tip = self._join(newest)
+                self.log.claim(self._to.writer, newest, tip)
+                # Until now the writer before us may have been deleting old versions.
+                return newest, tip if tip and self.log.has(tip) else None
             except CheckpointError as error:
                 return str(error)
             except Exception as error:  # Each file system has types of its own.
                 return f"cannot write to {self.log}: {describe(error)}. Check the path and access."
-            return (newest or 0) + 1
 
         if isinstance(outcome := meeting.on_hub(claim), str):
             raise CheckpointError(outcome)
-        return int(outcome)
-
-    def _check_may_join(self, newest: Manifest) -> None:
-        if newest.purpose != self._purpose:
-            raise CheckpointError(
-                f"{self.log} holds {newest.purpose} versions. Give checkpoints and publishing a "
-                "directory each."
-            )
-        if self._purpose == CHECKPOINT:
-            raise CheckpointError(
-                f"{self.log} holds another run's checkpoints, up to step {newest.step:,}. Call "
-                "`restore` to go on from them, or choose an empty directory."
-            )
-
-
-def _rows_by_tensor(meeting: Meeting, inventory: Inventory, delta: Delta) -> dict[str, Ids]:
-    """The dirty rows of each tensor that is not dirty all over."""
-    own = {table: ids.cpu().numpy() for table, ids in delta.ids.items() if ids is not None}
-    dirty = dirty_on_any_rank(meeting, own)
-    return {
-        name: dirty[tables[0]] if len(tables) == 1 else sorted_unique([dirty[t] for t in tables])
-        for name, tables in inventory.tables_of.items()
-        if all(table in dirty for table in tables)
-    }
+        newest, tip = outcome
+        self._next_number, self.tip = newest + 1, self.tip if tip else None
+        return tip

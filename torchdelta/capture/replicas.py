@@ -15,7 +15,6 @@ from torchdelta.storage.tensors import Spec, raw_bytes
 from torchdelta.tracking.dirty import Ids, sorted_unique
 
 _SAMPLE_ROWS = 64
-_HASHED_WHOLE_BYTES = 1 << 20
 _CHUNK_BYTES = 64 << 20
 
 
@@ -35,19 +34,13 @@ def dirty_on_any_rank(meeting: Meeting, dirty: Mapping[str, Ids]) -> dict[str, I
 
 
 def unequal_tensors(
-    meeting: Meeting,
-    tensors: Mapping[str, torch.Tensor],
-    rows: Mapping[str, Ids],
-    *,
-    in_full: set[str],
+    meeting: Meeting, tensors: Mapping[str, torch.Tensor], patches: Mapping[str, Ids]
 ) -> set[str]:
-    """The tensors that are not the same on all ranks, judged `in_full` or by a sample of `rows`."""
-    if meeting.team.size == 1:
-        return set()
+    """Those that are not the same on all ranks. One that has `patches` is judged by a sample."""
     hashes = {}
     for name, tensor in tensors.items():
         digest = xxhash.xxh3_64(str(Spec.of(tensor)).encode())
-        part = tensor if name in in_full else _sample(tensor, rows.get(name))
+        part = _sample(tensor, patches[name]) if name in patches else tensor
         chunks = part.nbytes // _CHUNK_BYTES + 1  # Bounds the copy from an accelerator.
         for chunk in part.chunk(chunks) if chunks > 1 else [part]:
             digest.update(raw_bytes(chunk))
@@ -55,10 +48,7 @@ def unequal_tensors(
     return _differing(meeting, hashes)
 
 
-def _sample(tensor: torch.Tensor, ids: Ids | None) -> torch.Tensor:
-    if ids is None:
-        small = tensor.nbytes <= _HASHED_WHOLE_BYTES
-        return tensor if small else tensor[:: len(tensor) // _SAMPLE_ROWS + 1]
+def _sample(tensor: torch.Tensor, ids: Ids) -> torch.Tensor:
     ids = ids[:: len(ids) // _SAMPLE_ROWS + 1]
     return tensor.index_select(0, torch.from_numpy(ids[ids < len(tensor)]).to(tensor.device))
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
-
+from torchdelta.comm import Team
+from torchdelta.storage.tensors import Shard
 from torchdelta.tracking.dirty import Ids
 
 FILE_BYTES = 64 << 20
@@ -14,22 +14,26 @@ FILE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Unit:
-    """Tensors whose rows go together: those in `ids`, or else all from `start` to `stop`."""
+    """Shards whose rows go together: entries `start` to `stop` of `ids`, or else of all rows."""
 
-    tensors: dict[str, torch.Tensor]
+    shards: dict[str, Shard]
     ids: Ids | None
     start: int
     stop: int
+    replicated: bool
 
     @classmethod
-    def of(cls, tensors: dict[str, torch.Tensor], ids: Ids | None = None) -> Unit:
-        first = next(iter(tensors.values()))
-        rows = len(ids) if ids is not None else len(first) if first.dim() else 1
-        return cls(tensors, ids, 0, rows)
+    def of(cls, shards: dict[str, Shard], ids: Ids | None, *, replicated: bool) -> Unit:
+        """`ids` are global, and those outside the shards are left out."""
+        tensor, corner = next(iter(shards.values()))
+        rows = len(tensor) if tensor.dim() else 1
+        if ids is not None:
+            ids = ids[slice(*ids.searchsorted([corner[0], corner[0] + rows]))]
+        return cls(shards, ids, 0, rows if ids is None else len(ids), replicated)
 
     @property
     def row_bytes(self) -> int:
-        values = sum(t.shape[1:].numel() * t.itemsize for t in self.tensors.values())
+        values = sum(t.shape[1:].numel() * t.itemsize for t, _ in self.shards.values())
         return values + (0 if self.ids is None else self.ids.itemsize)
 
     @property
@@ -37,25 +41,31 @@ class Unit:
         return (self.stop - self.start) * self.row_bytes
 
 
+def share_of(units: Sequence[Unit], team: Team) -> list[Unit]:
+    """This rank's own units, and its stretch of the replicated ones laid end to end."""
+    replicated = [unit for unit in units if unit.replicated]
+    total = total_bytes(replicated)
+    stretch = total * team.index // team.size, total * (team.index + 1) // team.size
+    return [*_starting_in(replicated, *stretch), *(u for u in units if not u.replicated)]
+
+
+def split_into_files(units: Sequence[Unit]) -> Iterator[list[Unit]]:
+    for start in range(0, total_bytes(units), FILE_BYTES):
+        if parts := list(_starting_in(units, start, start + FILE_BYTES)):
+            yield parts
+
+
 def total_bytes(units: Sequence[Unit]) -> int:
     return sum(unit.nbytes for unit in units)
 
 
-def files_of_rank(units: Sequence[Unit], index: int, size: int) -> Iterator[list[Unit]]:
-    """One rank's stretch of the units laid end to end, so that few units are split."""
-    total = total_bytes(units)
-    begin, end = total * index // size, total * (index + 1) // size
-    for start in range(begin, end, FILE_BYTES):
-        if parts := list(_rows_that_start_in(units, start, min(start + FILE_BYTES, end))):
-            yield parts
-
-
-def _rows_that_start_in(units: Sequence[Unit], begin: int, end: int) -> Iterator[Unit]:
+def _starting_in(units: Sequence[Unit], begin: int, end: int) -> Iterator[Unit]:
+    """The rows whose first byte is in that range."""
     offset = 0
     for unit in units:
         if width := unit.row_bytes:
-            start = max(0, -((offset - begin) // width))
-            stop = min(unit.stop, -((offset - end) // width))
+            start = unit.start + max(0, -((offset - begin) // width))
+            stop = min(unit.stop, unit.start - (offset - end) // width)
             if start < stop:
-                yield Unit(unit.tensors, unit.ids, start, stop)
-            offset += unit.stop * width
+                yield replace(unit, start=start, stop=stop)
+            offset += (unit.stop - unit.start) * width

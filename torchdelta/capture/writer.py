@@ -5,41 +5,56 @@ from __future__ import annotations
 import logging
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torchdelta.capture.gather import Draft
+from torchdelta.capture.drafts import Draft
+from torchdelta.capture.rebase import Rebase
 from torchdelta.comm import Channel, Decide
 from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_ranks
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest
+from torchdelta.storage.retention import Retention
+from torchdelta.storage.route import foundation_for
 
 logger = logging.getLogger("torchdelta")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What all the writes of one hook have in common."""
+
+    log: VersionLog
+    writer: str
+    keep: int | None
+    only_finite: bool
+    retention: Retention
 
 
 class Write:
     """A version in flight, on a thread and a channel of its own. It ends alike on all ranks.
 
-    `manifest` lacks its id and files, and its number is the lowest that may be free.
+    `manifest` has this rank's tensors, no id, no files, and the lowest number that may be free.
+    With a finished `rebase`, the version becomes a base, and `is_rebased` says that it did.
     """
 
     def __init__(
         self,
-        log: VersionLog,
+        to: Destination,
         channel: Channel,
         manifest: Manifest,
-        drafts: Sequence[Draft],
-        *,
-        writer: str,
-        keep: int | None,
+        drafts: Iterable[Draft],
+        rebase: Rebase | None,
         timeout: float,
     ) -> None:
-        self.manifest = manifest
+        self.manifest, self.finished = manifest, threading.Event()
         self.error: BaseException | None = None
-        self._log, self._channel, self._drafts = log, channel, drafts
-        self._writer, self._keep, self._timeout = writer, keep, timeout
+        self.is_rebased = self.is_orphan = False
+        self._to, self._log, self._channel = to, to.log, channel
+        self._drafts, self._rebase, self._timeout = drafts, rebase, timeout
+        self._spoiled = False
         # Not a daemon: a program that ends without `wait()` still gets its last version.
         self._thread = threading.Thread(target=self._run, name="torchdelta-write", daemon=False)
         self._thread.start()
@@ -51,6 +66,10 @@ class Write:
                 f"step {self.manifest.step:,} is still not written to {self._log} after "
                 f"{self._timeout:g} s. Check the store, or raise the stage's `pause_timeout`."
             )
+
+    def spoil(self) -> None:
+        """Says that the live tensors which it may still be reading are about to change."""
+        self._spoiled = True
 
     def _run(self) -> None:
         try:
@@ -68,20 +87,33 @@ class Write:
                 self._tidy()
         finally:
             self._drafts = ()
+            self.finished.set()
 
     def _write_and_commit(self) -> None:
         number, id, trouble = self._exchange("naming a version", None, self._name)
         if trouble:
             raise CheckpointError(trouble)
         self.manifest = replace(self.manifest, number=number, id=id)
-        files, cause = [], None
+        files, cause = (), None
         try:
-            files = [self._write(draft).to_json() for draft in self._drafts]
+            files = self._write_files()
         except Exception as error:
             cause = error
-        report = {"files": files, "error": cause and describe(cause)}
-        if trouble := self._exchange("committing a version", report, self._commit):
+        copy = tuple(self._rebase.files) if self._rebase else None
+        report = replace(self.manifest, files=files, foundation=copy).to_json()
+        report["error"] = cause and _sentence(cause)
+        trouble, self.is_rebased, self.is_orphan = self._exchange("a commit", report, self._commit)
+        if trouble:
             raise CheckpointError(trouble) from cause
+
+    def _write_files(self) -> Any:
+        rank, only_finite = self._channel.team.index, self._to.only_finite
+        files = [
+            d.write(self._log, self.manifest, rank, only_finite=only_finite) for d in self._drafts
+        ]
+        if self._spoiled:
+            raise CheckpointError("training went on while the tables were still being written.")
+        return tuple(files)
 
     def _exchange(self, topic: str, report: Any, decide: Decide) -> Any:
         step = self.manifest.step
@@ -96,43 +128,64 @@ class Write:
             return 0, "", _sentence(error)
         return number, secrets.token_hex(8), None
 
-    def _write(self, draft: Draft) -> File:
-        index, manifest = self._channel.team.index, self.manifest
-        file = self._log.write(manifest.number, manifest.id, index, draft.label, draft.entries)
-        return replace(file, pieces=draft.pieces, state_of=index if draft.is_state else None)
-
-    def _commit(self, reports: list[dict[str, Any]]) -> str | None:
-        """Runs on the hub. Returns what went wrong, if anything."""
-        by_rank = dict(zip(self._channel.team.ranks, reports, strict=True))
+    def _commit(self, reports: list[dict[str, Any]]) -> tuple[str | None, bool, bool]:
+        """Runs on the hub. Returns what went wrong, `is_rebased` and `is_orphan`."""
+        ranks, parent, is_orphan = self._channel.team.ranks, self.manifest.parent, False
+        errors = {rank: r["error"] for rank, r in zip(ranks, reports, strict=True) if r["error"]}
         try:
-            if failed := [rank for rank, report in by_rank.items() if report["error"]]:
-                raise CheckpointError(f"{name_ranks(failed)} met {by_rank[failed[0]]['error']}.")
-            files = {rank: list(map(File.from_json, r["files"])) for rank, r in by_rank.items()}
-            exists = self._log.directory.exists
-            if unseen := [rank for rank, own in files.items() if own and not exists(own[0].path)]:
-                raise CheckpointError(
-                    f"the files of {name_ranks(unseen)} are not there. Every rank must be given "
-                    "the same directory, on storage that they share."
-                )
-            everything = tuple(file for own in files.values() for file in own)
-            self._log.commit(replace(self.manifest, files=everything), self._writer)
+            if errors:
+                raise CheckpointError(f"on {name_ranks(errors)}, {errors[min(errors)]}")
+            manifest = self._merge(dict(zip(ranks, map(Manifest.from_json, reports), strict=True)))
+            self._log.check_claim(self._to.writer)
+            if is_orphan := bool(parent and not self._log.has(parent[0])):
+                raise CheckpointError("the version that it builds on was deleted.")
+            self._log.commit(manifest)
         except Exception as error:
             with suppress(Exception):  # The store may be down, and the first error says why.
                 self._discard_unless_committed()
-            return _sentence(error)
-        return None
+            return _sentence(error), False, is_orphan
+        return None, manifest.foundation is not None, False
+
+    def _merge(self, by_rank: dict[int, Manifest]) -> Manifest:
+        exists, views = self._log.directory.exists, by_rank.values()
+        if unseen := [
+            rank for rank, m in by_rank.items() if m.files and not exists(m.files[0].path)
+        ]:
+            raise CheckpointError(
+                f"the files of {name_ranks(unseen)} are not there. Every rank must be given the "
+                "same directory, on storage that they share."
+            )
+        merged = replace(
+            self.manifest,
+            tensors={name: spec for view in views for name, spec in view.tensors.items()},
+            whole=frozenset().union(*(view.whole for view in views)),
+            keyed=frozenset().union(*(view.keyed for view in views)),
+            tables={name: table for view in views for name, table in view.tables.items()},
+            codecs={name: codec for view in views for name, codec in view.codecs.items()},
+            files=tuple(file for view in views for file in view.files),
+        )
+        if self._rebase:
+            copy: list[File] = [file for view in views for file in view.foundation or ()]
+            with suppress(CheckpointError):  # If anything was deleted, this stays a delta.
+                foundation = foundation_for(self._log, merged, copy, self._rebase.start)
+                if all(exists(file.path) for file in foundation):
+                    return replace(merged, foundation=foundation)
+        return merged
 
     def _discard_unless_committed(self) -> None:
         number, id = self.manifest.number, self.manifest.id
         if not (self._log.has(number) and self._log.manifest(number).id == id):
-            self._log.discard(number, lambda attempt: attempt == id)
+            self._log.remove(number, [path for path in self._log.our_files(number) if id in path])
 
     def _tidy(self) -> None:
+        number, id, retention = self.manifest.number, self.manifest.id, self._to.retention
         try:
             # What a crashed writer left under this number can no longer be committed.
-            self._log.discard(self.manifest.number, lambda attempt: attempt != self.manifest.id)
-            if self._keep is not None:
-                self._log.retain(self._keep)
+            self._log.remove(
+                number, [path for path in self._log.our_files(number) if id not in path]
+            )
+            if self._to.keep is not None:
+                retention.delete(retention.find(self._to.keep, by_writer=True))
         except Exception as error:
             logger.warning("Old files in %s were not deleted: %s", self._log, describe(error))
 

@@ -70,6 +70,7 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
         if not found:
             others.append(its_step)
         elif step is None or its_step is None or its_step <= step:
+            step = its_step if step is None else step  # Never forward, into a branch given up.
             yield number, its_step
     if not found:
         steps = sorted({other for other in others if other is not None})

@@ -43,7 +43,7 @@ class Gradients:
         for index, parameter in enumerate(self._parameters()):
             entry = state[index] if state else None
             if isinstance(entry, torch.Tensor):
-                parameter.grad = entry.to(parameter.device)
+                parameter.grad = laid_out_as(parameter, entry.to(parameter.device))
             else:
                 parameter.grad = entry and _zeros(parameter, sparse=entry == _SPENT_SPARSE)
 
@@ -60,6 +60,13 @@ class Gradients:
         if gradient is None or (applied and applied.matches(gradient)):
             return False
         return bool(gradient._nnz() if gradient.is_sparse else gradient.any())
+
+
+def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Files hold tensors in row order, and fused kernels take their parameter's for granted."""
+    if value.is_sparse or value.shape != parameter.shape or parameter.is_contiguous():
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _zeros(parameter: torch.Tensor, *, sparse: bool) -> torch.Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
 from torchdelta.capture.hook import VersionHook, checked_step
-from torchdelta.capture.recorder import CHECKPOINT
+from torchdelta.capture.recorder import Recorder
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
@@ -21,6 +22,7 @@ from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.position import Position
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike
+from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.tracking import ModelDeltaTracker
 
 logger = logging.getLogger("torchdelta")
@@ -51,7 +53,7 @@ class DeltaCheckpointing(VersionHook):
         on_signal: int | Iterable[int] | None = None,
     ) -> None:
         self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
-        super().__init__(path, tracker, CHECKPOINT, every=every, keep=keep)
+        super().__init__(path, tracker, Recorder, every=every, keep=keep)
         self.predictable = self.predictable and not self._signal.signals
         self._gradients = Gradients(tracker.optimizers)
         self._deferrals = 0
@@ -68,15 +70,17 @@ class DeltaCheckpointing(VersionHook):
             own = self._signal.is_set, self._gradients.any_pending()
             signalled, pending = meeting.agree(own, _either)
             if signalled:
-                self._settle_or_warn()
-            elif pending and not boundary.end_of_epoch and self._defer():
-                return
-            self.wait()
-            self._save(meeting, boundary.step)
-            if signalled:
+                self._preempt(meeting, boundary.step)
+            if boundary.end_of_epoch or not (pending and self._defer()):
                 self.wait()
-                self._signal.is_set = False
-                raise Preempted(boundary.step)
+                self._save(meeting, boundary.step)
+
+    def source_failed(self, boundary: Boundary) -> None:
+        # Launchers signal the whole process group, which ends a loader's workers.
+        if self._signal.signals:
+            with self._together("a checkpoint") as meeting:
+                if meeting.agree(self._signal.is_set, any):
+                    self._preempt(meeting, boundary.step)
 
     def save(self, step: int | None = None) -> None:
         """Checkpoints now, counting the batch in hand as done, and writes behind training.
@@ -107,28 +111,37 @@ class DeltaCheckpointing(VersionHook):
         self._stage = self._stage or batches
         with self._together("restore()") as meeting:
             self._settle_or_warn()
-            log, team = self._recorder.log, meeting.team
+            log, team = SearchedLog(self._recorder.log), meeting.team
             restore = choose(
-                meeting, log, step, lambda n: self._prepare(n, team), fallback=fallback
+                meeting, log, step, lambda n: self._prepare(log, n, team), fallback=fallback
             )
             if restore is None:
                 return None
-            # The extras go first, since only they can still refuse, and they can be put back.
-            with self._extras.loading(restore.state["extra"]):
+            # The user's own states go first: only they can still refuse, and they can be put back.
+            with self._extras.loading(restore.state["extra"]), ExitStack() as undo:
+                undo.callback(restore.model.load_module_state())
                 meeting.agree()
+                undo.pop_all()
             restore.apply()
             self._load_progress(restore, batches, team)
-            self._recorder.go_on_from(meeting, restore.chain)
+            self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.route)
         restored = restore.chain.manifest.step
         self._overdue = False
-        self._schedule.done(restored)
+        self._stored(restored if batches else None)
         return restored
 
     def close(self) -> None:
         try:
             super().close()
         finally:
-            self._signal.uninstall()
+            self._signal.release()
+
+    def _preempt(self, meeting: Meeting, step: int) -> None:
+        self._settle_or_warn()
+        self._save(meeting, step)
+        self.wait()
+        self._signal.clear()
+        raise Preempted(step)
 
     def _defer(self) -> bool:
         if self._deferrals == _LONGEST_DEFERRAL:
@@ -160,8 +173,7 @@ class DeltaCheckpointing(VersionHook):
                 raise
             logger.warning("%s", error)
 
-    def _prepare(self, number: int, team: Team) -> Restore:
-        log = self._recorder.log
+    def _prepare(self, log: VersionLog, number: int, team: Team) -> Restore:
         manifest = log.manifest(number)
         chain = Chain(log, manifest, rank=team.index if manifest.world_size == team.size else 0)
         return Restore(chain, self._tracker, self._extras.objects)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchdelta.capture.inventory import Inventory, parameters_of
-from torchdelta.capture.loading import ModelLoad, blank, name_faults, refuse_misfit
+from torchdelta.capture.inventory import MODEL, Entry, Inventory, parameters_of
+from torchdelta.capture.loading import ModelLoad, is_of_model, name_faults, refuse_misfit
 from torchdelta.capture.recorder import CHECKPOINT
+from torchdelta.checkpoint.gradients import laid_out_as
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.tensors import Spec, blank
 from torchdelta.tracking import ModelDeltaTracker
 
 
@@ -24,17 +25,16 @@ class Restore:
             faults = ["it is a published model, with no optimizer or position"]
             refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
         self.chain, self._optimizers = chain, tracker.optimizers
-        self._model = ModelLoad(chain, tracker.model)
+        self.model = ModelLoad(chain, tracker.model)
         live = Inventory(tracker.model, tracker.optimizers)
         self._live_optimizers = live.state["optimizers"]
-        self._targets = dict(self._model.targets)
-        for name, spec in chain.specs.items():
-            if name not in self._targets:
-                # Moments are filled in place where they exist, so no second copy is made.
-                tensor = live.replicated.get(name)
-                fits = tensor is not None and Spec.of(tensor) == spec
-                self._targets[name] = tensor if tensor is not None and fits else blank(spec)
-        self.state = chain.state(self._targets, "optimizers", "extra", "position", "gradients")
+        self._moments = {
+            name: _moment(name, spec, live)
+            for name, spec in chain.specs.items()
+            if not is_of_model(name)
+        }
+        handles = {name: e.handle for name, e in (self.model.entries | self._moments).items()}
+        self.state = chain.state(handles, "optimizers", "extra", "position", "gradients")
         refuse_misfit(
             chain, list(self._optimizer_faults()), "Give the tracker the optimizers that it had."
         )
@@ -45,8 +45,7 @@ class Restore:
 
     @torch.no_grad()
     def apply(self) -> None:
-        self.chain.fill(self._targets)
-        self._model.finish()
+        self.model.apply({name: entry.shards for name, entry in self._moments.items()})
         pairs = zip(self.state["optimizers"], self._live_optimizers, strict=True)
         for optimizer, (stored, live) in zip(self._optimizers, pairs, strict=True):
             for name, parameter in live["loose"].items():
@@ -68,6 +67,17 @@ class Restore:
                 yield f"{owner} has its parameters in another order, or in other groups"
 
 
+def _moment(name: str, spec: Spec, live: Inventory) -> Entry:
+    """Where an optimizer's tensor goes: in place if it exists, so that no second copy is made."""
+    if name in live.entries and live.entries[name].spec == spec:
+        return live.entries[name]
+    owner = live.entries.get(MODEL + name.partition("/")[2].rpartition("/")[0])
+    if owner is None or owner.replicated or spec.shape[:1] != owner.spec.shape[:1]:
+        return Entry.of(blank(spec), {})
+    own_rows = Spec(spec.dtype, (len(owner.handle), *spec.shape[1:]))
+    return Entry.of(blank(own_rows), {table: live.tables[table] for table in owner.tables})
+
+
 def _grouping(state: dict[str, Any]) -> tuple[Any, ...]:
     sizes = [len(group["params"]) for group in state["saved"].get("param_groups", [])]
     return state["names"], sizes, {name: Spec.of(p) for name, p in state["loose"].items()}
@@ -81,6 +91,7 @@ def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         for key, value in stored.items() if isinstance(stored, dict) else ():
             cast = loaded.get(key)
             if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor):
-                loaded[key] = cast if cast.dtype == value.dtype else value.to(cast.device)
+                kept = cast if cast.dtype == value.dtype else value.to(cast.device)
+                loaded[key] = laid_out_as(parameter, kept)
             elif isinstance(value, str | bytes):  # These it takes for lists, and garbles.
                 loaded[key] = value

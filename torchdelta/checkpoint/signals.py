@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -13,18 +14,33 @@ class SignalFlag:
     def __init__(self, signals: int | Iterable[int] | None) -> None:
         given = [] if signals is None else signals if isinstance(signals, Iterable) else [signals]
         self.signals = list(map(_checked, given))
-        self.is_set = False
+        self._received: int | None = None
+        self._was_answered = False
         self._earlier: dict[int, Any] = {}
         self._pid = os.getpid()
         if self.signals and not _on_main_thread():
             raise ValueError("`on_signal` needs the main thread, where Python handles signals.")
+
+    @property
+    def is_set(self) -> bool:
+        return self._received is not None
+
+    def clear(self) -> None:
+        self._received, self._was_answered = None, True
+
+    def release(self) -> None:
+        """Puts the earlier handlers back, and gives them a signal that came too late for us."""
+        self._uninstall()
+        received, self._received = self._received, None
+        if received and not (self._was_answered or self._earlier or sys.exc_info()[1]):
+            signal.raise_signal(received)
 
     def install(self) -> None:
         for number in self.signals:
             if number not in self._earlier:
                 self._earlier[number] = signal.signal(number, self._handle)
 
-    def uninstall(self) -> None:
+    def _uninstall(self) -> None:
         while self._earlier and _on_main_thread():
             number, earlier = self._earlier.popitem()
             if signal.getsignal(number) == self._handle:
@@ -32,9 +48,9 @@ class SignalFlag:
 
     def _handle(self, number: int, frame: object) -> None:
         if os.getpid() == self._pid:
-            self.is_set = True
+            self._received = number
         else:  # A forked worker inherits the handler, and must still be able to be ended.
-            self.uninstall()
+            self._uninstall()
             signal.raise_signal(number)
 
 

@@ -67,10 +67,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _describe(outcome: Outcome) -> None:
-    print(
-        f"Killed with SIGKILL at step {outcome.killed_at} of {outcome.steps}, and resumed from "
-        f"step {outcome.resumed_from or 0}."
-    )
+    start = outcome.resumed_from
+    then = "began again, with no checkpoint yet" if start is None else f"resumed from step {start}"
+    print(f"Killed with SIGKILL at step {outcome.killed_at} of {outcome.steps}, and {then}.")
     verdict = "the same, bit for bit" if outcome.resumed_exactly else "DIFFERENT"
     print(f"Weights and optimizer state beside the uninterrupted run's: {verdict}.")
     score = "none, as its labels are all alike" if outcome.auc is None else f"{outcome.auc:.3f}"
@@ -80,5 +79,8 @@ def _describe(outcome: Outcome) -> None:
         ("delta checkpoint", outcome.delta_bytes, outcome.delta_stall_seconds),
         ("full torch.save", outcome.full_bytes, outcome.full_stall_seconds),
     ]:
-        table.add_row(name, size(nbytes), f"{1000 * seconds:.1f} ms")
+        if nbytes is None or seconds is None:
+            table.add_row(name, "none written", "")
+        else:
+            table.add_row(name, size(nbytes), f"{1000 * seconds:.1f} ms")
     Console().print(table)

@@ -43,9 +43,9 @@ class Outcome:
     resumed_exactly: bool
     served_step: int | None
     auc: float | None
-    delta_bytes: int
+    delta_bytes: int | None
     full_bytes: int
-    delta_stall_seconds: float
+    delta_stall_seconds: float | None
     full_stall_seconds: float
 
 
@@ -90,7 +90,7 @@ def run_demo(
 
     with torch.no_grad():
         scores = replica(torch.from_numpy(log.users[split:]), torch.from_numpy(log.items[split:]))
-    deltas = [version for version in versions if version.kind == "delta"] or versions
+    deltas = [version for version in versions if version.kind == "delta"]
     stalls = {report["step"]: report["stall"] for report in killed + resumed if report["stall"]}
     return Outcome(
         rows=log.rows,
@@ -102,9 +102,9 @@ def run_demo(
         resumed_exactly=result["digest"] == reference["digest"],
         served_step=served_step,
         auc=auc(scores.numpy(), labels[split:]),
-        delta_bytes=statistics.median_low(version.nbytes for version in deltas),
+        delta_bytes=statistics.median_low(v.nbytes for v in deltas) if deltas else None,
         full_bytes=result["full_bytes"],
-        delta_stall_seconds=statistics.median(stalls[version.step] for version in deltas),
+        delta_stall_seconds=statistics.median(stalls[v.step] for v in deltas) if deltas else None,
         full_stall_seconds=result["full_stall"],
     )
 

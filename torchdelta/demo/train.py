@@ -1,7 +1,12 @@
-"""A small recommender, trained with torchdelta. Copy it: it runs alone, or in a process group."""
+"""A small recommender, trained with torchdelta. Copy it, and put your own data in `main`.
+
+python -m torchdelta.demo.train
+torchrun --nproc-per-node 2 -m torchdelta.demo.train
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchdelta as td
+from torchdelta.demo.logs import synthetic_log
 
 BATCH_SIZE = 256
 
@@ -59,3 +65,18 @@ def train(
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+
+
+def main() -> None:
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    log = synthetic_log()
+    ratings = TensorDataset(*map(torch.from_numpy, (log.users, log.items, log.labels())))
+    torch.manual_seed(0)
+    model = Recommender(log.num_users, log.num_items)
+    train(model, torch.optim.Adagrad(model.parameters(), lr=0.05), ratings, Path("runs"), every=5)
+    print(td.list_versions("runs/checkpoints")[-1])
+
+
+if __name__ == "__main__":
+    main()

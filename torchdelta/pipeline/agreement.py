@@ -69,6 +69,7 @@ class Agreement:
             if board.topic is not None:
                 raise RuntimeError(f"two threads call {board.topic} and {topic} at once")
             if board.fault and board.fault.exchanges <= board.exchanges:
+                board.fault_raised = True
                 raise board.fault.error()
             board.exchanges += 1
             waiting, board.waiting, board.topic = board.waiting, step + 1, topic
@@ -79,6 +80,7 @@ class Agreement:
                 # A broken channel says that someone is gone. The referee knows who was first.
                 if not self.can_meet and board.for_callers.wait_for(lambda: board.fault, _GRACE):
                     assert board.fault is not None
+                    board.fault_raised = True
                     raise board.fault.error() from None
             raise
         finally:
@@ -142,6 +144,7 @@ class Agreement:
             exhausted=current.exhausted,
             error=None if current.error is None else describe(current.error),
             left=current.left,
+            asked=current.ready < current.allowed,
             step=board.step,
             waiting=board.waiting,
             exchanges=board.exchanges,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torchdelta.pipeline.position import Bookmark
 from torchdelta.pipeline.reading import Reader
-from torchdelta.pipeline.referee import Fault
+from torchdelta.pipeline.referee import Farewell, Fault
 
 
 class Fetched(NamedTuple):
@@ -39,6 +39,7 @@ class Pass:
     fault: Fault | None = None
     left: bool = False
     finished: bool = False
+    rewind: Callable[[], None] | None = None  # Left for the fetcher, after a slow last fetch.
 
     @property
     def is_decided(self) -> bool:
@@ -70,7 +71,8 @@ class Board:
         self.exchanges = 0
         self.topic: str | None = None
         self.fault: Fault | None = None
-        self.farewell: tuple[int | None, str | None] | None = None
+        self.fault_raised = False
+        self.farewell: Farewell | None = None
         self._stopped_total = 0.0
         self._stopped_since: float | None = None
 

@@ -27,21 +27,25 @@ class HookRunner:
         self._patience = min(crew.timeout, _PATIENCE)
         self._closed = False
 
-    def fire(self, boundary: Boundary) -> None:
-        if not self.hooks:
+    def fire(self, boundary: Boundary, *, again: bool = False) -> None:
+        hooks = {name: hook for name, hook in self.hooks.items() if hook.catches_up or not again}
+        if not hooks:
             return
-        self.running = True
-        try:
-            with self._crew.board.clocks_stopped():
-                for name in self._vote(boundary):
-                    with self._timed(name), self._crew.meeting(f"hook {name}", self._patience):
-                        self.hooks[name](boundary)
-        except Exception as error:
-            if not (isinstance(error, RankError | Preempted) or self._crew.is_live):
-                self._crew.stop(describe(error), boundary.step)  # The one way left to tell them.
-            raise
-        finally:
-            self.running = False
+        preempted = None
+        with self._running(boundary):
+            for name in self._vote(hooks, boundary):
+                with self._timed(name), self._crew.meeting(f"hook {name}", self._patience):
+                    try:
+                        hooks[name](boundary)
+                    except Preempted as stop:
+                        preempted = stop  # The later hooks still get this boundary.
+        if preempted:
+            raise preempted
+
+    def source_failed(self, boundary: Boundary) -> None:
+        with self._running(boundary):
+            for hook in self.hooks.values():
+                hook.source_failed(boundary)
 
     def close(self, *, quietly: bool) -> None:
         """Closes every hook, once, and then raises the first error unless told to log it."""
@@ -57,17 +61,30 @@ class HookRunner:
         if first and not quietly:
             raise first
 
-    def _vote(self, boundary: Boundary) -> list[str]:
+    def _vote(self, hooks: dict[str, Hook], boundary: Boundary) -> list[str]:
         """The hooks that are due on any rank. The vote also shows that every rank is here."""
         try:
-            due = [name for name, hook in self.hooks.items() if hook.due(boundary)]
+            due = [name for name, hook in hooks.items() if hook.due(boundary)]
         except Exception:
             with self._crew.meeting("the hooks", self._patience):
                 raise
-        if not due and all(hook.predictable for hook in self.hooks.values()):
+        if not due and all(hook.predictable for hook in hooks.values()):
             return []
         votes = self._crew.meeting("the hooks").agree(due, lambda all: list(set().union(*all)))
         return [name for name in self.hooks if name in votes]
+
+    @contextmanager
+    def _running(self, boundary: Boundary) -> Iterator[None]:
+        self.running = True
+        try:
+            with self._crew.board.clocks_stopped():
+                yield
+        except Exception as error:
+            if not (isinstance(error, RankError | Preempted) or self._crew.is_live):
+                self._crew.stop(error, boundary.step)  # The one way left to tell the others.
+            raise
+        finally:
+            self.running = False
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torchdelta.errors import PositionError, Preempted, RankError, TorchDeltaError, describe
+from torchdelta.errors import PositionError, Preempted, TorchDeltaError
 from torchdelta.pipeline import placement, rng
+from torchdelta.pipeline.board import Fetched
 from torchdelta.pipeline.boundaries import HookRunner
 from torchdelta.pipeline.crew import Crew
 from torchdelta.pipeline.hooks import Boundary, Hook
@@ -57,7 +58,7 @@ class Controller(placement.Shared):
         super().__init__(crew.pid, needs_training_thread=bool(hooks or tracker))
         self.crew, self.tracker = crew, tracker
         self.pauses, self.runner = Pauses(crew), HookRunner(hooks, crew)
-        self.position = Position()
+        self.position, self.rewinds = Position(), 0
         self._supply, self._auto_boundary = Supply(crew, prefetch), auto_boundary
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
@@ -101,7 +102,7 @@ class Controller(placement.Shared):
         while not batches.ended:
             if self._supply.current is None:
                 self._open_pass(batches)
-            if (fetched := self._supply.peek()) is None:
+            if (fetched := self._peek()) is None:
                 batches.ended = self._end_pass()
                 continue
             if self.tracker:
@@ -202,9 +203,8 @@ class Controller(placement.Shared):
         )
 
     def shutdown(self, error: BaseException | None = None) -> None:
-        shared = error is None or isinstance(error, RankError | Preempted)
         # The farewell goes first: closing a hook may wait for ranks that wait for this one.
-        self.crew.stop(None if shared or error is None else describe(error))
+        self.crew.stop(None if isinstance(error, Preempted) else error)
         self.runner.close(quietly=error is not None)
 
     @property
@@ -223,7 +223,7 @@ class Controller(placement.Shared):
     def _rewind(self) -> None:
         self.leave_pass()
         self._untrained.clear()
-        self._rewound = True
+        self._rewound, self.rewinds = True, self.rewinds + 1
 
     def _is_between_steps(self) -> bool:
         return self.crew.board.parked or not self.in_loop
@@ -247,6 +247,14 @@ class Controller(placement.Shared):
                 self._rng_before_pass = rng.capture(rng.generators_of(source))
         self._supply.open(source, front, self._resumed)
 
+    def _peek(self) -> Fetched | None:
+        try:
+            return self._supply.peek()
+        except Exception:
+            if self._supply.has_failed and self.crew.is_live:
+                self.runner.source_failed(Boundary(self.position.step, self.position.epoch))
+            raise
+
     def _hand_over(self, phase: Phase, **changes: Any) -> None:
         position = self._pass_origin = replace(self._pass_origin, phase=phase, **changes)
         self._resumed = self._rng_before_pass = None
@@ -258,9 +266,14 @@ class Controller(placement.Shared):
 
     def _end_pass(self) -> bool:
         """Whether the loop is over: a hook that restores sends it back instead."""
-        self._supply.close()
+        self._supply.close(at_end=True)
         if self.position.phase is Phase.ENDED and not self._untrained:
-            self._resumed = None  # Its boundary has fired already.
+            # Its boundary has fired already, though a crash may have cut the later hooks off.
+            resumed, self._resumed = self._resumed, None
+            if resumed:
+                self.runner.fire(
+                    Boundary(self.position.step, self.position.epoch, True), again=True
+                )
             self._move_to(self.position.next_epoch())
             return True
         self._hand_over(Phase.ENDED)

@@ -8,12 +8,12 @@ import threading
 import torch.distributed as dist
 
 from torchdelta.comm import Team
-from torchdelta.errors import RankError, SyncTimeoutError, TorchDeltaError
+from torchdelta.errors import RankError, SyncTimeoutError, TorchDeltaError, describe
 from torchdelta.pipeline.agreement import Agreement
 from torchdelta.pipeline.board import Board
 from torchdelta.pipeline.fetcher import Fetcher
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.pipeline.referee import Fault
+from torchdelta.pipeline.referee import Farewell, Fault
 
 
 class Crew:
@@ -29,7 +29,6 @@ class Crew:
         self._team: Team | None = None
         self._agreement: Agreement | None = None
         self._fetcher: Fetcher | None = None
-        self._error_raised = False
 
     @property
     def team(self) -> Team:
@@ -45,7 +44,7 @@ class Crew:
     @property
     def is_known_over(self) -> bool:
         """Whether the program has shut the stage down, or has been told that it failed."""
-        return self._error_raised or self.board.farewell is not None
+        return self.board.fault_raised or self.board.farewell is not None
 
     @property
     def meeting_wait(self) -> float:
@@ -72,19 +71,21 @@ class Crew:
 
     def error(self) -> TorchDeltaError:
         """Why the stage cannot go on."""
-        self._error_raised = True
+        self.board.fault_raised = True
         if self.board.fault and not self.board.farewell:
             return self.board.fault.error()
         return TorchDeltaError("this stage is shut down. Build a new FullSync to go on.")
 
-    def stop(self, cause: str | None = None, step: int | None = None) -> None:
+    def stop(self, error: BaseException | None = None, step: int | None = None) -> None:
         """Tells the other ranks, and ends the threads. A hung fetch delays it by a second."""
         if os.getpid() != self.pid:
             return
         with self.board.lock:
             if self.board.farewell:
                 return
-            self.board.farewell = (step, cause)
+            self.board.farewell = Farewell(step, None if error is None else describe(error))
+            if isinstance(error, SyncTimeoutError) and error.ranks == [self.team.rank]:
+                self.board.farewell = Farewell(error.step, str(error), is_timeout=True)
             self.board.wake_all()
         # The collector can bring any thread here, and none can wait for itself.
         is_helper = threading.current_thread().name.startswith("torchdelta-")

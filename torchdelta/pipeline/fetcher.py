@@ -9,6 +9,7 @@ import time
 import torch
 
 from torchdelta.pipeline.board import Board, Fetched, Pass
+from torchdelta.pipeline.reading import Progress
 
 logger = logging.getLogger("torchdelta")
 
@@ -71,6 +72,8 @@ class Fetcher:
             finished.batches.clear()  # One may have come in after the pass was closed.
         try:
             reader.close()
+            if finished.rewind:
+                finished.rewind()
         except Exception:  # The next pass needs this thread.
             logger.exception("The source raised while it was closed.")
 
@@ -80,13 +83,16 @@ class Fetcher:
         item, exhausted, error = None, False, None
         try:
             item = next(current.reader)
+            if item is Progress.REOPENING:
+                with board.clocks_stopped():
+                    item, began = next(current.reader), time.monotonic()
         except StopIteration:
             exhausted = True
         except BaseException as raised:  # Even SystemExit belongs to the training thread.
             exhausted, error = True, raised
         now = time.monotonic()
         with board.lock:
-            if item is None and not exhausted:
+            if isinstance(item, Progress):
                 board.credit(now - began)  # A replay that gets on is not lateness.
                 return
             if item is not None:

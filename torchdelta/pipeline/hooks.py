@@ -32,6 +32,9 @@ class Hook(ABC):
     predictable = False
     """Whether `due` answers alike on all ranks. If not, they vote at each boundary."""
 
+    catches_up = False
+    """Whether a run that resumes from an epoch's end offers this hook that boundary again."""
+
     def attach(self, stage: Stage) -> None:  # noqa: B027
         """Called once, when the stage is built."""
 
@@ -42,6 +45,9 @@ class Hook(ABC):
     @abstractmethod
     def __call__(self, boundary: Boundary) -> None:
         """Does the work."""
+
+    def source_failed(self, boundary: Boundary) -> None:  # noqa: B027
+        """Called on all ranks when one's source has raised, before the loop gets the error."""
 
     def close(self) -> None:  # noqa: B027
         """Called once, when the stage shuts down."""
@@ -91,6 +97,8 @@ class Schedule:
     def due(self, boundary: Boundary) -> bool:
         if boundary.end_of_epoch:
             return boundary.step != self._last_step
+        if boundary.step != self._last_step:
+            self._last_step = None
         if isinstance(self._every, timedelta):
             return self._clock() - self._last_time >= self._every.total_seconds()
         return boundary.step % self._every == 0

@@ -24,13 +24,15 @@ class Phase(Enum):
 class Bookmark(NamedTuple):
     """How to get a source back to just after its `offset`th batch of a pass.
 
-    That is `state` if the source has one. If not, it is a replay from `start`, the RNG when the
-    pass began, checked by the fingerprints of the `first` batch and of all up to the `last`.
+    The pass is opened under `start`, the RNG when it began. A `stateful` source then gets its
+    `state`. Any other is replayed, and checked by the fingerprints of the `first` batch and of all
+    up to the `last`. `generators` has the states of the source's own, after that batch.
     """
 
     offset: int
+    start: RngState
+    stateful: bool
     state: Any = None
-    start: RngState | None = None
     first: int = 0
     last: int = 0
     generators: tuple[torch.Tensor, ...] = ()
@@ -56,8 +58,7 @@ class Position:
         return replace(self, bookmark=None)
 
     def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:
-        # The generators are part of `rng`, or of a replay's outcome.
-        bookmark = self.bookmark and self.bookmark._replace(generators=())._asdict()
+        bookmark = self.bookmark and self.bookmark._asdict()
         fields = {**vars(self), "phase": self.phase.value, "bookmark": bookmark}
         return {"format": FORMAT, **fields, "world_size": world_size, "rng": rng}
 

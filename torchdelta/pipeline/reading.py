@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Generator, Iterator
+from enum import Enum
 from typing import Any
 
 from torchdelta.errors import PositionError
@@ -14,8 +15,14 @@ from torchdelta.pipeline.position import Bookmark, Phase, Position
 
 logger = logging.getLogger("torchdelta")
 
-Reader = Generator[tuple[Any, Bookmark] | None, None, None]
-"""Yields each batch with the bookmark after it, and None for each batch that a replay skips."""
+
+class Progress(Enum):
+    REPLAYED = "a batch was skipped"
+    REOPENING = "the source is about to find its own place, which may take as long as a replay"
+
+
+Reader = Generator[tuple[Any, Bookmark] | Progress, None, None]
+"""Yields each batch with the bookmark after it."""
 
 _CURE = (
     "Seed the source from the epoch (`torch.manual_seed`, a `generator=`, `set_epoch`), or give it "
@@ -29,31 +36,32 @@ def read_pass(source: Any, position: Position, resumed: rng.RngState | None) -> 
     generators = rng.generators_of(source)
     bookmark = position.bookmark if resumed else None
     if resumed and position.phase is not Phase.WITHIN:
-        _catch_up(source, position)
+        yield from _catch_up(source, position)
     if position.phase is Phase.ENDED:
         if resumed:
             rng.apply(resumed, generators)
         return
     if resumed and bookmark and position.phase is Phase.WITHIN:
-        if bookmark.start is None:
-            batches = _reopen(source, bookmark)
+        if bookmark.stateful:
+            batches = yield from _reopen(source, bookmark)
         else:
             _start_workers(source, earlier_passes=position.passes - 1)
             batches = yield from _replay(source, bookmark)
         rng.apply(resumed)
+        rng.set_generators(generators, bookmark.generators)
     else:
-        bookmark = Bookmark(0, start=None if is_stateful(source) else rng.capture(generators))
+        bookmark = Bookmark(0, rng.capture(generators), is_stateful(source))
         batches = iter(source)
-    offset, _, start, first, last, _ = bookmark
+    offset, start, stateful, state, first, last, _ = bookmark
     while (batch := next(batches, _END)) is not _END:
-        offset, state = offset + 1, None
-        if start is None:
+        offset += 1
+        if stateful:
             state = copy.deepcopy(source.state_dict())  # It may alias what the next fetch changes.
         else:
             last = fingerprint(batch, last)
             first = last if offset == 1 else first
         states = tuple(generator.get_state() for generator in generators)
-        yield batch, Bookmark(offset, state, start, first, last, states)
+        yield batch, Bookmark(offset, start, stateful, state, first, last, states)
 
 
 def is_stateful(source: Any) -> bool:
@@ -65,19 +73,31 @@ def is_stateful(source: Any) -> bool:
 
 def is_one_shot(source: Any) -> bool:
     """Whether a new pass would only go on with the old one, as with a generator."""
-    return isinstance(source, Iterator) and type(source).__module__ in ("builtins", "itertools")
+    if not isinstance(source, Iterator):
+        return False
+    # An `__iter__` that names nothing can only return the object as it is, not rewind it.
+    code = getattr(type(source).__iter__, "__code__", None)
+    return code is None or not code.co_names
 
 
 _END: Any = object()
 
 
-def _reopen(source: Any, bookmark: Bookmark) -> Iterator[Any]:
+def _reopen(source: Any, bookmark: Bookmark) -> Generator[Progress, None, Iterator[Any]]:
     if not is_stateful(source):
         raise PositionError(
             f"the position was saved by a source with `state_dict`, which {type(source).__name__} "
             "lacks. Use the same kind of source, or call `restart_epoch()` after restoring."
         )
+    yield Progress.REOPENING
+    rng.apply(bookmark.start, rng.generators_of(source))  # Its state may leave its shuffle out.
     source.load_state_dict(copy.deepcopy(bookmark.state))
+    batches = _open_in_place(source)
+    yield Progress.REPLAYED
+    return batches
+
+
+def _open_in_place(source: Any) -> Iterator[Any]:
     if not getattr(source, "restart_on_stop_iteration", False):
         return iter(source)
     # A nodes.Loader would slip into its next epoch if the bookmark is at the last batch.
@@ -88,11 +108,11 @@ def _reopen(source: Any, bookmark: Bookmark) -> Iterator[Any]:
         source.restart_on_stop_iteration = True
 
 
-def _catch_up(source: Any, position: Position) -> None:
+def _catch_up(source: Any, position: Position) -> Generator[Progress, None, None]:
     """Leaves a new source as the finished passes left the old one."""
     with rng.preserved(rng.generators_of(source)):
-        if position.bookmark and position.bookmark.start is None:
-            next(_reopen(source, position.bookmark), None)
+        if position.bookmark and position.bookmark.stateful:
+            next((yield from _reopen(source, position.bookmark)), None)
         else:
             _start_workers(source, earlier_passes=position.passes)
 
@@ -103,8 +123,7 @@ def _start_workers(source: Any, earlier_passes: int) -> None:
         iter(source)
 
 
-def _replay(source: Any, bookmark: Bookmark) -> Generator[None, None, Iterator[Any]]:
-    assert bookmark.start is not None
+def _replay(source: Any, bookmark: Bookmark) -> Generator[Progress, None, Iterator[Any]]:
     rng.apply(bookmark.start, rng.generators_of(source))
     batches, seen, after_first = iter(source), 0, None
     for index in range(bookmark.offset):
@@ -119,7 +138,7 @@ def _replay(source: Any, bookmark: Bookmark) -> Generator[None, None, Iterator[A
             if seen != bookmark.first:
                 raise PositionError(f"the source's order differs from the saved run's. {_CURE}")
             after_first = rng.global_digest()
-        yield None
+        yield Progress.REPLAYED
     if seen != bookmark.last:
         if rng.global_digest() == after_first:
             raise PositionError(f"the source's order differs from the saved run's. {_CURE}")

@@ -16,6 +16,14 @@ _ERROR_GRACE = 0.5  # Seconds for other ranks to meet the same error, and so kee
 _LATEST_WARNING = 60.0
 
 
+class Farewell(NamedTuple):
+    """A rank shuts down: because of `cause` at `step`, as far as these are known."""
+
+    step: int | None
+    cause: str | None
+    is_timeout: bool = False
+
+
 class Report(NamedTuple):
     """Where one rank stands. Steps count from 1 over all epochs."""
 
@@ -25,13 +33,14 @@ class Report(NamedTuple):
     exhausted: bool  # There is none after that.
     error: str | None  # Why not, if the source raised.
     left: bool  # It broke out of the pass.
+    asked: bool  # Its source has been asked for the next batch.
     step: int  # The last step trained.
     waiting: int  # The step that it is waiting for, or 0.
     exchanges: int  # How many exchanges its training thread has entered.
     topic: str | None  # That of the exchange in which it waits.
     paused: bool
     paused_share: float  # Of the time since its last report.
-    farewell: Sequence[Any] | None  # It shuts down: the step at fault, if any, and the cause.
+    farewell: Sequence[Any] | None
 
 
 class Fault(NamedTuple):
@@ -139,13 +148,16 @@ class Referee:
             self._dry = list(short)
 
     def _farewell(self) -> Fault | None:
-        leaving = {rank: r.farewell for rank, r in self._reports.items() if r.farewell}
+        leaving = {rank: Farewell(*r.farewell) for rank, r in self._reports.items() if r.farewell}
         if not leaving:
             return None
         # A rank that fails takes the others with it, so one that gives a cause is the first to go.
-        if failed := {rank: farewell for rank, farewell in leaving.items() if farewell[1]}:
-            step, cause = next(iter(failed.values()))
+        if failed := {rank: farewell for rank, farewell in leaving.items() if farewell.cause}:
+            step, cause, is_timeout = next(iter(failed.values()))
             step = self._cleared + 1 if step is None else step
+            if is_timeout:
+                exchanges = min(self._reports[rank].exchanges for rank in failed)
+                return Fault(True, str(cause), step, sorted(failed), exchanges)
             return self._blame(list(failed), f"failed, so step {step:,} cannot end: {cause}", step)
         return self._desertion(list(leaving))
 
@@ -221,7 +233,8 @@ class Referee:
             return None
         if clock.running > self._timeout:
             text = self._lateness(wait, late, f"{self._timeout:g}")
-            cure = "data source" if wait.topic is None else "training step and its calls"
+            is_data = wait.topic is None and not self._is_training(late)
+            cure = "data source" if is_data else "training step and its calls"
             text += f" Check that rank's {cure}, or raise `timeout`."
             return self._blame(late, text, wait.step, is_timeout=True)
         if not clock.warned and clock.running > min(self._timeout / 3, _LATEST_WARNING):
@@ -230,8 +243,14 @@ class Referee:
             self._warning = f"{name_ranks(late)} {text} The timeout is {self._timeout:g} s."
         return None
 
+    def _is_training(self, late: list[int]) -> bool:
+        """Whether the trainers are what is late, and not their sources."""
+        return not any(self._reports[rank].asked for rank in late)
+
     def _lateness(self, wait: _Wait, late: list[int], seconds: str) -> str:
         lack = f"had not reached {wait.topic} before" if wait.topic else "had no batch for"
+        if not wait.topic and self._is_training(late):
+            lack = f"had not got past step {self._reports[late[0]].step:,}, holding up"
         ready = set(self._ranks).difference(late)
         others = f" ({name_ranks(ready)} {'was' if len(ready) == 1 else 'were'} ready)"
         return f"{lack} step {wait.step:,} after {seconds} s{others if ready else ''}."

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from torchdelta.errors import name_ranks
@@ -31,7 +32,13 @@ class Supply:
         self._crew, self._board, self._prefetch = crew, crew.board, prefetch
         self._probe = RaceProbe(enabled=prefetch > 0)
         self._last_taken: Bookmark | None = None
+        self._resumed_at: Bookmark | None = None
         self._from_start = True
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the latest pass ended, on all ranks, because some source raised."""
+        return self._board.current.finished and self._board.current.fault is not None
 
     def open(self, source: Any, position: Position, resumed: rng.RngState | None) -> None:
         self._crew.start()
@@ -40,6 +47,7 @@ class Supply:
         self._from_start = not resumed or position.phase is Phase.BEFORE
         self._from_start &= position.phase is not Phase.ENDED
         self._last_taken = None
+        self._resumed_at = position.bookmark if resumed and position.phase is Phase.WITHIN else None
         with self._board.lock:
             number = self._board.current.number + 1
             self.current = Pass(number, (step, position.epoch), reader, step, step, step, step)
@@ -77,7 +85,7 @@ class Supply:
                     board.await_fetcher(lambda: current.answered_at, _LINGER)
             self._allow(current, current.taken + self._prefetch)
 
-    def close(self) -> None:
+    def close(self, *, at_end: bool = False) -> None:
         """Ends the pass. Unless its end is agreed, the other ranks learn that this one left."""
         board, current, self.current = self._board, self.current, None
         if current is None:
@@ -85,9 +93,9 @@ class Supply:
         with board.lock:
             current.finished = current.is_decided and current.taken == current.cleared
             current.left = not current.finished
-            if current.dry is None or current.left or self._crew.team.rank not in current.dry:
-                self._undo_prefetch()
-            if current.finished and current.dry is not None:
+            if not (at_end and self._crew.team.rank in (current.dry or ())):
+                self._undo_prefetch(current)
+            if at_end:
                 self._count_dropped(current)
             current.batches.clear()
             board.wake_all()
@@ -143,12 +151,15 @@ class Supply:
             self.data_wait += max(0.0, answered - began)
             self.peer_wait += max(0.0, now - max(answered, began))
 
-    def _undo_prefetch(self) -> None:
+    def _undo_prefetch(self, current: Pass) -> None:
         """Rewinds the source's generators, or the next pass would depend on the prefetch's luck."""
-        board, last = self._board, self._last_taken
+        board, last = self._board, self._last_taken or self._resumed_at
         if last and last.generators and not board.farewell:
-            board.await_fetcher(lambda: not board.fetching, _SETTLE)
-            rng.set_generators(rng.generators_of(self.source), last.generators)
+            rewind = partial(rng.set_generators, rng.generators_of(self.source), last.generators)
+            # At once if possible, so as not to undo a seeding that the program does next.
+            if not board.await_fetcher(lambda: not board.fetching, _SETTLE):
+                current.rewind = rewind
+            rewind()
 
     def _count_dropped(self, current: Pass) -> None:
         assert current.dry is not None

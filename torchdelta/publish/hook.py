@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
 
 from torchdelta.capture.hook import VersionHook
-from torchdelta.capture.recorder import PUBLISH
 from torchdelta.pipeline import Boundary
+from torchdelta.publish.recorder import PublishRecorder
+from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.directory import PathLike
+from torchdelta.storage.tensors import dtype_name
 from torchdelta.tracking import ModelDeltaTracker
 
 
 class DeltaPublish(VersionHook):
     """A hook that writes the model's changes for Subscribers, behind training.
 
+    A version with NaN or infinite weights is not committed, and fails as any write does.
+
     Args:
         path: A directory or an fsspec URL that all ranks share. It may have versions already.
         tracker: Its model is what is published, with rank 0's buffers.
         every: A number of steps or a timedelta. An epoch's end is published too.
+        dtype: "float16", "bfloat16" or row-wise "int8", for table rows. None loses nothing.
         keep: How many of the newest versions stay readable; None for all.
     """
+
+    catches_up = True
 
     def __init__(
         self,
@@ -27,9 +38,15 @@ class DeltaPublish(VersionHook):
         tracker: ModelDeltaTracker,
         *,
         every: int | timedelta,
+        dtype: str | torch.dtype | None = None,
         keep: int | None = None,
     ) -> None:
-        super().__init__(path, tracker, PUBLISH, every=every, keep=keep)
+        codec: Any = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
+        if codec not in (None, *CODECS):
+            raise ValueError(f"`dtype` must be None or one of {list(CODECS)}, not {dtype!r}.")
+        super().__init__(
+            path, tracker, partial(PublishRecorder, codec=codec), every=every, keep=keep
+        )
 
     def __call__(self, boundary: Boundary) -> None:
         self._publish(boundary.step)

@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from numbers import Real
 
 from torch import nn
 
 from torchdelta.capture.loading import ModelLoad, is_of_model
-from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, describe
+from torchdelta.publish.gate import Gate
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike
-from torchdelta.storage.log import VersionLog
+from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.manifest import Manifest
 
 logger = logging.getLogger("torchdelta")
+
+_DECODED_AHEAD_BYTES = 128 << 20
+_LONGEST_RETRY = 5.0
+_CLOSE_SECONDS = 60.0
 
 
 class Subscriber:
     """Keeps `model` equal to the newest version under `path`, which need not exist yet.
 
-    `error` says why the newest version is not the one served, and is otherwise None.
+    It needs no process group, and any thread may use it. `error` says why the newest version is
+    not the one served, and is otherwise None. As a context manager it closes at the end.
     """
 
     def __init__(self, path: PathLike, model: nn.Module) -> None:
@@ -28,35 +39,155 @@ class Subscriber:
         self.error: CheckpointError | None = None
         self._log, self._model = VersionLog(path), model
         self._served: Manifest | None = None
+        self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
+        self._is_torn = False
+        self._gate, self._polling, self._closed = Gate(), threading.Lock(), threading.Event()
+        self._follower: threading.Thread | None = None
 
     @property
     def step(self) -> int | None:
-        """The step being served, or None before the first."""
-        return self._served.step if self._served else None
+        """The step being served, or None before the first. Inside `read()`, it is the model's."""
+        served = self._served
+        return served.step if served else None
+
+    @property
+    def lag(self) -> float:
+        """Seconds since the capture of the oldest version not yet served, or 0 if there is none.
+
+        It asks the store, so it also shows a replica that has stopped polling. Raises
+        CheckpointError if the store cannot be reached.
+        """
+        served, newest = self._served, self._log.newest()
+        if newest is None or self._is_current(newest):
+            return 0.0
+        behind = served.number + 1 if served and served.number < newest else newest
+        for number in (behind, newest):
+            with suppress(CheckpointError):
+                return max(time.time() - self._log.manifest(number).created, 1e-3)
+        return time.time() - served.created if served else float("inf")
 
     def poll(self) -> int | None:
-        """Catches up, in place, and returns `step`. Local and blocking; it needs no process group.
+        """Catches up, in place, and returns `step`. It blocks, but readers wait only for the copy.
 
         A damaged version is logged and not applied. One of another model raises CheckpointError.
         """
+        if self._gate.is_reading:
+            raise TorchDeltaError(
+                "`poll()` inside `read()` would wait for itself. Call it outside."
+            )
+        with self._polling:
+            try:
+                self._catch_up()
+                self.error = None
+            except CheckpointError as error:
+                self._report(error)
+                if isinstance(error, Misfit):
+                    raise
+        return self.step
+
+    def follow(self, interval: float = 0.02) -> Subscriber:
+        """Starts a thread that polls every `interval` seconds, until `close()`."""
+        if isinstance(interval, bool) or not isinstance(interval, Real) or not float(interval) > 0:
+            raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")
+        if self._follower is None:
+            self._closed = threading.Event()
+            self._follower = threading.Thread(
+                target=self._follow, args=(interval, self._closed), name="torchdelta-follow"
+            )
+            self._follower.start()
+        return self
+
+    @contextmanager
+    def read(self) -> Iterator[nn.Module]:
+        """A block in which the model is one whole version. Any number may be open, and may nest."""
+        with self._gate.reading():
+            if self._is_torn:
+                raise CheckpointError(
+                    "an update was interrupted. Call `poll()` to repair the model."
+                )
+            yield self._model
+
+    def close(self) -> None:
+        """Stops following, after any update under way. The model stays as it is."""
+        follower, self._follower = self._follower, None
+        self._closed.set()
+        if follower is not None and not self._gate.is_reading:
+            follower.join(_CLOSE_SECONDS)
+            if follower.is_alive():
+                raise CheckpointError(f"a read from {self._log} hangs. Check the store.")
+
+    def __enter__(self) -> Subscriber:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _follow(self, interval: float, closed: threading.Event) -> None:
+        nap = 0.0
+        # Not a daemon, which could be ended inside torch, but gone soon after the main thread.
+        while not closed.wait(min(nap, 0.1)) and threading.main_thread().is_alive():
+            if (nap := nap - 0.1) > 0:
+                continue
+            began = time.monotonic()
+            try:
+                self.poll()
+            except CheckpointError as error:
+                self._report(error)
+            except Exception as error:  # The next version may be fine, so the thread lives on.
+                self._report(CheckpointError(describe(error)))
+            # Finding damage can take much reading, which should not be repeated without rest.
+            rest = min(10 * (time.monotonic() - began), _LONGEST_RETRY) if self.error else 0
+            nap = max(interval, rest)
+
+    def _report(self, error: CheckpointError) -> None:
+        if str(error) != str(self.error):
+            logger.warning("Still serving step %s: %s", self.step, error)
+        self.error = error
+
+    def _is_current(self, number: int) -> bool:
+        return self._served is not None and self._seen == (number, self._log.stamp(number))
+
+    def _catch_up(self) -> None:
+        """Serves the newest version, or else the newest good one and then raises."""
+        newest = self._log.newest()
+        if newest is None or self._is_current(newest):
+            return
+        log = SearchedLog(self._log)
         try:
-            if (number := next(self._log.newest_first(), None)) is not None:
-                self._apply(self._log.manifest(number))
-            self.error = None
+            return self._apply(log, newest)
         except Misfit:
             raise
         except CheckpointError as error:
-            if str(error) != str(self.error):
-                logger.warning("Still serving step %s: %s", self.step, error)
-            self.error = error
-        return self.step
+            trouble = error
+        for number in log.newest_first():  # Retention may have raced us, so this looks afresh.
+            if self._served and number <= self._served.number <= newest:
+                break
+            with suppress(CheckpointError):
+                self._apply(log, number)
+                if number >= newest:
+                    return
+                break
+        raise trouble
 
-    def _apply(self, manifest: Manifest) -> None:
-        since = self._served.id if self._served else None
-        if manifest.id != since:
-            chain = Chain(self._log, manifest, wanted=is_of_model, since=since)
+    def _apply(self, log: VersionLog, number: int) -> None:
+        seen, manifest = (number, log.stamp(number)), log.manifest(number)
+        if not (self._served and self._served.key == manifest.key):
+            chain = self._read(log, manifest)
             load = ModelLoad(chain, self._model)
-            self._served = None  # Were this interrupted, the next poll must start from a base.
-            chain.fill(load.targets)
-            load.finish()
-            self._served = manifest
+            if chain.route.is_short_cut and chain.route.patch_bytes <= _DECODED_AHEAD_BYTES:
+                chain.decode_ahead()
+            with self._gate.writing():
+                load.load_module_state()
+                try:
+                    load.apply()
+                except BaseException:
+                    self._served, self._is_torn = None, True
+                    raise
+                self._served, self._is_torn = manifest, False
+        self._seen = seen
+
+    def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
+        if self._served:
+            with suppress(CheckpointError):  # A base may lead round the damage.
+                return Chain(log, manifest, wanted=is_of_model, since=self._served.key)
+        return Chain(log, manifest, wanted=is_of_model)

@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,8 @@ def open_directory(path: PathLike) -> Directory:
 class Directory:
     """A directory on a store where a file appears whole when it is closed."""
 
+    is_local = False
+
     def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
         self.fs, self.root = fs, root.rstrip("/")
 
@@ -57,13 +60,21 @@ class Directory:
     def size(self, name: str) -> int:
         return int(self.fs.size(self.path(name)))
 
-    def load(self, name: str, checksum: str) -> dict[str, torch.Tensor]:
-        """A safetensors file's tensors, which outlive the file. Raises ValueError on damage."""
-        content = self.read(name)
-        _check(content, checksum)
-        return safetensors.torch.load(content)
+    def stamp(self, name: str) -> object:
+        info = self.fs.info(self.path(name))
+        return [info.get(key) for key in ("size", "mtime", "created", "ino", "ETag", "etag")]
 
-    def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
+    def modified(self, name: str) -> float:
+        return float(self.fs.modified(self.path(name)).timestamp())
+
+    def load(self, name: str, checksum: str | None) -> dict[str, torch.Tensor]:
+        """A safetensors file's tensors, which outlive the file. Raises ValueError on damage."""
+        # Through a local file, so that reading a model takes no memory of that size.
+        with tempfile.NamedTemporaryFile() as spool:
+            self.fs.get_file(self.path(name), spool.name)
+            return _map(spool.name, checksum)
+
+    def write(self, name: str, chunks: Chunks, *, durable: bool = True) -> tuple[int, str]:
         """Writes a new file, and returns its size and checksum."""
         digest, size = xxhash.xxh3_64(), 0
         self._make_parent(name)
@@ -72,17 +83,22 @@ class Directory:
                 digest.update(chunk)
                 size += len(chunk)
                 file.write(chunk)
-            self._flush(file)
+            if durable:
+                self._flush(file)
         return size, digest.hexdigest()
 
-    def commit(self, name: str, content: bytes, *, replace: bool = False) -> None:
+    def commit(
+        self, name: str, content: bytes, *, replace: bool = False, durable: bool = True
+    ) -> None:
         """Makes a small file appear whole. Without `replace`, a taken name is FileExistsError."""
         self._make_parent(name)
         self.fs.pipe_file(self.path(name), content, mode="overwrite" if replace else "create")
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, *, durable: bool = False) -> None:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path(name))
+            if durable:
+                self._sync_parent(name)
 
     def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):
@@ -91,6 +107,9 @@ class Directory:
     def _make_parent(self, name: str) -> None:
         """Object stores have no directories to make."""
 
+    def _sync_parent(self, name: str) -> None:
+        """Nor any to sync."""
+
     def _flush(self, file: fsspec.spec.AbstractBufferedFile) -> None:
         """Closing the file is what stores it."""
 
@@ -98,24 +117,27 @@ class Directory:
 class LocalDirectory(Directory):
     """A directory on a disk, where only fsync and an atomic rename make a file safe."""
 
-    def load(self, name: str, checksum: str) -> dict[str, torch.Tensor]:
-        with (
-            open(self.path(name), "rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-        ):
-            _check(content, checksum)
-        return safetensors.torch.load_file(self.path(name))  # Mapped, so it takes no memory yet.
+    is_local = True
 
-    def commit(self, name: str, content: bytes, *, replace: bool = False) -> None:
+    def load(self, name: str, checksum: str | None) -> dict[str, torch.Tensor]:
+        return _map(self.path(name), checksum)
+
+    def commit(
+        self, name: str, content: bytes, *, replace: bool = False, durable: bool = True
+    ) -> None:
         draft, final = f"{name}.{secrets.token_hex(8)}.tmp", self.path(name)
         try:
-            self.write(draft, [content])
-            # The names of the files that this one vouches for must be on the disk before it is.
-            _sync(os.path.dirname(final))
+            self.write(draft, [content], durable=durable)
+            if durable:  # The names of the files that this one vouches for must be safe first.
+                self._sync_parent(name)
             (os.replace if replace else _rename_if_free)(self.path(draft), final)
         finally:
             self.remove(draft)
-        _sync(os.path.dirname(final))
+        if durable:
+            self._sync_parent(name)
+
+    def _sync_parent(self, name: str) -> None:
+        _sync(os.path.dirname(self.path(name)))
 
     def _make_parent(self, name: str) -> None:
         missing = [folder for folder in Path(self.path(name)).parents if not folder.exists()]
@@ -128,9 +150,18 @@ class LocalDirectory(Directory):
         os.fsync(file.fileno())
 
 
-def _check(content: bytes | mmap.mmap, checksum: str) -> None:
-    if xxhash.xxh3_64_hexdigest(content) != checksum:
-        raise ValueError("its checksum does not match")
+def _map(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
+    """The file's tensors, mapped, so that they take no memory of their own."""
+    if checksum is not None:
+        digest = xxhash.xxh3_64()
+        with (
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            digest.update(content)
+        if digest.hexdigest() != checksum:
+            raise ValueError("its checksum does not match")
+    return safetensors.torch.load_file(path)
 
 
 def _rename_if_free(draft: str, final: str) -> None:

@@ -1,21 +1,25 @@
-"""A directory of versions: finding, committing and deleting them."""
+"""A directory of versions: finding, reading and committing them."""
 
 from __future__ import annotations
 
 import json
+import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from typing import Any
 
 import torch
 
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, Misfit
 from torchdelta.storage.directory import PathLike, open_directory
 from torchdelta.storage.manifest import FORMAT, File, Manifest
 from torchdelta.storage.tensors import serialize
 
-_WRITER = "writer.json"
+logger = logging.getLogger("torchdelta")
+
+_WRITER, _LATEST = "writer.json", "latest.json"
 _VERSION_FOLDER = re.compile(r"[0-9]{10}")
 _OUR_FILE = re.compile(r"[0-9a-f]{16}-rank\d+-\w+\.safetensors|manifest\.json\.[0-9a-f]{16}\.tmp")
 
@@ -33,19 +37,10 @@ class Version:
 def list_versions(path: PathLike) -> list[Version]:
     """The committed versions under `path`, oldest first; none if it does not exist.
 
-    Local, and safe beside a running trainer. Raises CheckpointError if a manifest is damaged.
+    Local, and safe beside a running trainer. One whose manifest is damaged is left out, with a
+    warning. Raises CheckpointError if one is from a newer release.
     """
-    log, versions = VersionLog(path), []
-    for number in log.newest_first():
-        try:
-            manifest = log.manifest(number)
-        except CheckpointError:
-            if log.has(number):
-                raise
-            continue  # Deleted since we looked.
-        nbytes = len(manifest.to_bytes()) + sum(file.nbytes for file in manifest.files)
-        versions.append(Version(number, manifest.step, manifest.kind, nbytes))
-    return versions[::-1]
+    return [Version(m.number, m.step, m.kind, m.nbytes) for m in VersionLog(path).manifests()]
 
 
 class VersionLog:
@@ -53,41 +48,74 @@ class VersionLog:
 
     def __init__(self, path: PathLike) -> None:
         self.directory = open_directory(path)
-        self._parents: dict[int, int | None] = {}
 
     def __str__(self) -> str:
         return self.directory.root
 
     def has(self, number: int) -> bool:
-        return self.directory.exists(_manifest_name(number))
+        return self.directory.exists(manifest_name(number))
 
-    def newest_first(self) -> Iterator[int]:
+    def stamp(self, number: int) -> object:
+        """Changes if the version is replaced, as when the directory is emptied and used again."""
         try:
-            folders = filter(_VERSION_FOLDER.fullmatch, self.directory.names())
+            return self.directory.stamp(manifest_name(number))
+        except OSError:
+            return None
+
+    def folders(self) -> list[int]:
+        """The numbers in use, committed or not, oldest first."""
+        try:
+            return sorted(map(int, filter(_VERSION_FOLDER.fullmatch, self.directory.names())))
         except OSError as error:
             raise CheckpointError(f"cannot list the versions in {self}: {error}.") from error
-        return filter(self.has, sorted(map(int, folders), reverse=True))
+
+    def newest_first(self) -> Iterator[int]:
+        return filter(self.has, reversed(self.folders()))
+
+    def newest(self) -> int | None:
+        """The newest version's number, in a few look-ups however many there are."""
+        number = self._note(_LATEST).get("number")
+        if type(number) is not int or not self.has(number):
+            return next(self.newest_first(), None)
+        while self.has(number + 1):  # The note is written after the commit, so it may be behind.
+            number += 1
+        return number
+
+    def manifests(self) -> Iterator[Manifest]:
+        """Oldest first, leaving out those that are damaged, or deleted meanwhile."""
+        for number in self.folders():
+            if self.has(number):
+                try:
+                    yield self.manifest(number)
+                except Misfit:
+                    raise
+                except CheckpointError as error:
+                    if self.has(number):
+                        logger.warning("%s That version is left out.", error)
 
     def manifest(self, number: int) -> Manifest:
-        where = self.directory.path(_manifest_name(number))
+        where = self.directory.path(manifest_name(number))
         try:
-            content = self.directory.read(_manifest_name(number))
-        except OSError as error:
+            content = self.directory.read(manifest_name(number))
+        except Exception as error:  # Each file system has types of its own.
             raise CheckpointError(f"{where} {_trouble(error)}.") from error
         manifest = Manifest.from_bytes(content, where)
         if manifest.number != number:
             raise CheckpointError(f"{where} is misplaced: it is version {manifest.number}.")
         return manifest
 
-    def load(self, file: File) -> dict[str, torch.Tensor]:
+    def load(self, file: File, *, check: bool = True) -> dict[str, torch.Tensor]:
         """The file's tensors, once its size and checksum are found right."""
         where = self.directory.path(file.path)
         try:
             if (size := self.directory.size(file.path)) != file.nbytes:
                 raise ValueError(f"it has {size:,} bytes, not {file.nbytes:,}")
-            return self.directory.load(file.path, file.checksum)
-        except Exception as error:  # safetensors, and each file system, has types of its own.
+            return self.directory.load(file.path, file.checksum if check else None)
+        except Exception as error:
             raise CheckpointError(f"{where} {_trouble(error)}.") from error
+
+    def refuse_damaged(self, files: list[File]) -> None:
+        """Raises if one of the files is known to be damaged, to spare reading the others."""
 
     def write(
         self, number: int, id: str, rank: int, label: str, tensors: Mapping[str, torch.Tensor]
@@ -96,63 +124,91 @@ class VersionLog:
         name = f"{_folder(number)}/{id}-rank{rank}-{label}.safetensors"
         return File(name, *self.directory.write(name, serialize(tensors)))
 
-    def claim(self, writer: str) -> None:
-        """Makes `writer` the only one that may commit, displacing any other."""
-        content = json.dumps({"format": FORMAT, "writer": writer}).encode()
-        self.directory.commit(_WRITER, content, replace=True)
+    def claim(self, writer: str, newest: int | None, tip: int | None) -> None:
+        """Makes `writer`, which goes on from version `tip`, the only one that may commit."""
+        claim = {"format": FORMAT, "writer": writer, "newest": newest or 0, "tip": tip}
+        self.directory.commit(_WRITER, json.dumps(claim).encode(), replace=True)
 
-    def commit(self, manifest: Manifest, writer: str) -> None:
-        """Makes a version visible. Every file that it names must be durable already."""
-        displaced = CheckpointError(
-            f"another writer has taken over {self}. Stop one of the two runs, or give each a "
-            "directory of its own."
-        )
+    def last_claim(self) -> tuple[int, int | None]:
+        """The newest version when the writer took over, and the one that it went on from."""
+        claim = self._note(_WRITER)
+        newest, tip = claim.get("newest"), claim.get("tip")
+        return newest if type(newest) is int else 0, tip if type(tip) is int else None
+
+    def check_claim(self, writer: str) -> None:
         if not self.directory.exists(_WRITER):
             raise CheckpointError(f"{self} was emptied or moved while this run was writing to it.")
         if json.loads(self.directory.read(_WRITER))["writer"] != writer:
-            raise displaced
+            raise self._displaced()
+
+    def commit(self, manifest: Manifest) -> None:
+        """Makes a version visible. Every file that it names must be durable already."""
         try:
-            self.directory.commit(_manifest_name(manifest.number), manifest.to_bytes())
+            self.directory.commit(manifest_name(manifest.number), manifest.to_bytes())
         except FileExistsError:
-            raise displaced from None
+            raise self._displaced() from None
+        with suppress(OSError):
+            note = json.dumps({"format": FORMAT, "number": manifest.number}).encode()
+            self.directory.commit(_LATEST, note, replace=True, durable=False)
 
-    def discard(self, number: int, doomed: Callable[[str], bool] = bool) -> None:
-        """Deletes our files in a version's folder: all, or those whose attempt's id is `doomed`."""
+    def our_files(self, number: int) -> list[str]:
+        """The paths in a folder that this library wrote, the manifest aside."""
         folder = _folder(number)
-        for name in filter(_OUR_FILE.fullmatch, self.directory.names(folder)):
-            if doomed(name.partition("-")[0]):
-                self.directory.remove(f"{folder}/{name}")
-        self.directory.remove_if_empty(folder)
+        return [f"{folder}/{n}" for n in self.directory.names(folder) if _OUR_FILE.fullmatch(n)]
 
-    def retain(self, count: int) -> None:
-        """Deletes every version but the newest `count` and their ancestors."""
-        numbers = list(self.newest_first())
-        needed: set[int] = set()
-        ancestor: int | None
-        for ancestor in islice(numbers, count):
-            while ancestor is not None and ancestor not in needed:
-                needed.add(ancestor)
-                ancestor = self._parent(ancestor)
-        # Children before parents, and manifests before files: what is listed stays restorable.
-        for number in numbers:
-            if number not in needed:
-                self.directory.remove(_manifest_name(number))
-                self.discard(number)
-                self._parents.pop(number, None)
+    def remove(self, number: int, paths: list[str]) -> None:
+        """Deletes files of one folder, and the folder if that empties it."""
+        for path in paths:
+            self.directory.remove(path)
+        self.directory.remove_if_empty(_folder(number))
 
-    def _parent(self, number: int) -> int | None:
-        if number not in self._parents:
-            parent = self.manifest(number).parent
-            self._parents[number] = None if parent is None else parent[0]
-        return self._parents[number]
+    def _displaced(self) -> CheckpointError:
+        return CheckpointError(
+            f"another writer has taken over {self}. Stop one of the two runs, or give each a "
+            "directory of its own."
+        )
+
+    def _note(self, name: str) -> dict[str, Any]:
+        try:
+            note = json.loads(self.directory.read(name))
+        except (OSError, ValueError, RecursionError):
+            return {}
+        return note if isinstance(note, dict) else {}
+
+
+class SearchedLog(VersionLog):
+    """For trying many versions in a row: no manifest is read twice, and no damaged file."""
+
+    def __init__(self, log: VersionLog) -> None:
+        self.directory = log.directory
+        self._manifests: dict[int, Manifest] = {}
+        self._damage: dict[str, CheckpointError] = {}
+
+    def manifest(self, number: int) -> Manifest:
+        if number not in self._manifests:
+            self._manifests[number] = super().manifest(number)
+        return self._manifests[number]
+
+    def load(self, file: File, *, check: bool = True) -> dict[str, torch.Tensor]:
+        if file.path not in self._damage:
+            try:
+                return super().load(file, check=check)
+            except CheckpointError as error:
+                self._damage[file.path] = error
+        raise self._damage[file.path].with_traceback(None)
+
+    def refuse_damaged(self, files: list[File]) -> None:
+        for file in files:
+            if file.path in self._damage:
+                self.load(file)
+
+
+def manifest_name(number: int) -> str:
+    return f"{_folder(number)}/manifest.json"
 
 
 def _folder(number: int) -> str:
     return f"{number:010d}"
-
-
-def _manifest_name(number: int) -> str:
-    return f"{_folder(number)}/manifest.json"
 
 
 def _trouble(error: Exception) -> str:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
 import re
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.storage.codecs import CODECS, LOSSLESS, Codec, can_encode
 from torchdelta.storage.tensors import DTYPES, Spec, dtype_name
 
 FORMAT = 1
 
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
-_INSIDE_LOG = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
+_INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,32 @@ class Piece:
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     ids: str | None = None
+    entry: str | None = None
+
+    @property
+    def key(self) -> str:
+        """Its name in the file. Only a tensor's second piece there needs an `entry` of its own."""
+        return self.entry or self.tensor
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Piece:
+        place = _counts(data["offset"]), _counts(data["shape"])
+        return cls(_text(data["tensor"]), *place, _maybe(data, "ids"), _maybe(data, "entry"))
 
 
 @dataclass(frozen=True)
 class File:
-    """A safetensors file: pieces of shared tensors, or else the state of the rank `state_of`."""
+    """A safetensors file: pieces of shared tensors, or else the state of the rank `state_of`.
+
+    An `inherited` file was written for an earlier version.
+    """
 
     path: str
     nbytes: int
     checksum: str
     pieces: tuple[Piece, ...] = ()
     state_of: int | None = None
+    inherited: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         return _present({**vars(self), "pieces": [_present(vars(p)) for p in self.pieces]})
@@ -45,17 +63,19 @@ class File:
     def from_json(cls, data: dict[str, Any]) -> File:
         if not _INSIDE_LOG.fullmatch(data["path"]):
             raise ValueError(f"it names {data['path']!r}, which is outside the log")
-        pieces = tuple(
-            Piece(p["tensor"], _counts(p["offset"]), _counts(p["shape"]), p.get("ids"))
-            for p in data["pieces"]
-        )
-        nbytes = _count(data["nbytes"])
-        return cls(data["path"], nbytes, data["checksum"], pieces, data.get("state_of"))
+        pieces = tuple(map(Piece.from_json, data["pieces"]))
+        nbytes, checksum = _count(data["nbytes"]), _text(data["checksum"])
+        state_of = _count(data["state_of"]) if "state_of" in data else None
+        return cls(data["path"], nbytes, checksum, pieces, state_of, data.get("inherited"))
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """One version. A delta patches the tensors of `parent`, except for those in `whole`."""
+    """One version. Its `files` patch the tensors of `parent`, except for those in `whole`.
+
+    A `foundation` can stand in for the parent, and makes the version a base. The parent is then
+    only a short cut, for a reader that holds it already.
+    """
 
     purpose: str
     run: str
@@ -67,65 +87,126 @@ class Manifest:
     created: float
     tensors: dict[str, Spec]
     whole: frozenset[str]
-    files: tuple[File, ...]
+    files: tuple[File, ...] = ()
+    foundation: tuple[File, ...] | None = None
+    tables: dict[str, str] = field(default_factory=dict)  # By tensor, as `codecs` is.
+    codecs: dict[str, str] = field(default_factory=dict)
+    keyed: frozenset[str] = frozenset()  # Tensors whose rows go by raw id, and have no bound.
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.number, self.id
 
     @property
     def kind(self) -> str:
-        return "base" if self.parent is None else "delta"
+        return "delta" if self.parent and self.foundation is None else "base"
+
+    @property
+    def all_files(self) -> tuple[File, ...]:
+        """In the order in which they apply."""
+        return (self.foundation or ()) + self.files
+
+    @property
+    def nbytes(self) -> int:
+        own = sum(file.nbytes for file in self.all_files if not file.inherited)
+        return own + len(self.to_bytes())
+
+    def codec(self, tensor: str) -> Codec:
+        return CODECS[self.codecs[tensor]] if tensor in self.codecs else LOSSLESS
+
+    def rows_by_table(self) -> dict[str, int]:
+        """How many rows this version changes, or has whole."""
+        rows: Counter[str] = Counter()
+        for piece in (piece for file in self.files for piece in file.pieces):
+            rows[piece.tensor] += piece.shape[0] if piece.shape and not any(piece.offset[1:]) else 0
+        counts = dict.fromkeys(self.tables.values(), 0)
+        for tensor, table in self.tables.items():
+            counts[table] = max(counts[table], rows[tensor])
+        return counts
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"format": FORMAT, "kind": self.kind, **vars(self)}
+        fields["tensors"] = {name: self._describe(name) for name in self.tensors}
+        fields["files"] = [file.to_json() for file in self.files]
+        if self.foundation is not None:
+            fields["foundation"] = [file.to_json() for file in self.foundation]
+        del fields["whole"], fields["tables"], fields["codecs"], fields["keyed"]
+        return fields
 
     def to_bytes(self) -> bytes:
-        tensors = {
-            name: {"dtype": dtype_name(dtype), "shape": shape, "whole": name in self.whole}
-            for name, (dtype, shape) in self.tensors.items()
-        }
-        fields = {"format": FORMAT, "kind": self.kind, **vars(self)}
-        fields.update(tensors=tensors, files=[file.to_json() for file in self.files])
-        del fields["whole"]
-        rest = json.dumps(fields, separators=(",", ":")).encode()[1:]
+        rest = json.dumps(self.to_json(), separators=(",", ":")).encode()[1:]
         return b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)
 
     @classmethod
     def from_bytes(cls, content: bytes, where: str) -> Manifest:
         try:
-            data = json.loads(content)
+            data, seal = json.loads(content), _SEAL.match(content)
+            is_sealed = seal and seal[1].decode() == xxhash.xxh3_64_hexdigest(content[seal.end() :])
             if _count(data["format"]) > FORMAT:
-                raise Misfit(
+                # Unsealed, the number itself may be the damage, and an older step may still do.
+                raise (Misfit if is_sealed else CheckpointError)(
                     f"{where} has format {data['format']}, and this release reads up to {FORMAT}. "
-                    "Upgrade torchdelta."
+                    f"Upgrade torchdelta{'' if is_sealed else ', or else that file is damaged'}."
                 )
-            seal = _SEAL.match(content)
-            if not seal or seal[1].decode() != xxhash.xxh3_64_hexdigest(content[seal.end() :]):
+            if not is_sealed:
                 raise ValueError("its checksum does not match")
-            return cls._from_json(data)
+            return cls.from_json(data)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{where} is damaged: {error}.") from error
 
+    def _describe(self, name: str) -> dict[str, Any]:
+        dtype, shape = self.tensors[name]
+        always = {"dtype": dtype_name(dtype), "shape": shape, "whole": name in self.whole}
+        always |= {"keyed": True} if name in self.keyed else {}
+        return _present({**always, "table": self.tables.get(name), "codec": self.codecs.get(name)})
+
     @classmethod
-    def _from_json(cls, data: dict[str, Any]) -> Manifest:
+    def from_json(cls, data: dict[str, Any]) -> Manifest:
         number, parent, tensors = _count(data["number"]), data["parent"], data["tensors"]
         if parent is not None and _count(parent[0]) >= number:
             raise ValueError("its parent is not older than it is")
-        return cls(
-            purpose=data["purpose"],
-            run=data["run"],
+        if type(data["created"]) is not float or not math.isfinite(data["created"]):
+            raise ValueError("its time is not a number")
+        foundation = data["foundation"]
+        manifest = cls(
+            purpose=_text(data["purpose"]),
+            run=_text(data["run"]),
             number=number,
-            id=data["id"],
-            parent=None if parent is None else (parent[0], parent[1]),
+            id=_text(data["id"]),
+            parent=None if parent is None else (parent[0], _text(parent[1])),
             step=_count(data["step"]),
             world_size=_count(data["world_size"]),
-            created=float(data["created"]),
+            created=data["created"],
             tensors={n: Spec(DTYPES[t["dtype"]], _counts(t["shape"])) for n, t in tensors.items()},
             whole=frozenset(name for name, tensor in tensors.items() if tensor["whole"]),
+            keyed=frozenset(name for name, tensor in tensors.items() if tensor.get("keyed")),
             files=tuple(map(File.from_json, data["files"])),
+            foundation=None if foundation is None else tuple(map(File.from_json, foundation)),
+            tables={name: _text(t["table"]) for name, t in tensors.items() if "table" in t},
+            codecs={name: _text(t["codec"]) for name, t in tensors.items() if "codec" in t},
         )
+        for name, codec in manifest.codecs.items():
+            if codec not in CODECS or not can_encode(manifest.tensors[name]):
+                raise ValueError(f"{name} cannot be stored as {codec}")
+        return manifest
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def _text(value: Any) -> str:
+    if type(value) is not str:
+        raise ValueError(f"{value!r} is not a name")
+    return value
+
+
+def _maybe(data: dict[str, Any], key: str) -> str | None:
+    return _text(data[key]) if key in data else None
+
+
 def _count(value: Any) -> int:
-    if type(value) is not int or value < 0:
+    if type(value) is not int or not 0 <= value < 1 << 63:
         raise ValueError(f"{value!r} is not a count")
     return value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,21 @@ class Spec(NamedTuple):
         return f"{dtype_name(self.dtype)} {list(self.shape)}"
 
 
+class Shard(NamedTuple):
+    """The block of a larger tensor that starts at `corner`."""
+
+    tensor: torch.Tensor
+    corner: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor) -> Shard:
+        return cls(tensor, (0,) * tensor.dim())
+
+
+def blank(spec: Spec, device: torch.device | str = "cpu") -> torch.Tensor:
+    return torch.empty(spec.shape, dtype=spec.dtype, device=device)
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The tensor's bytes in row order: its own memory if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -63,15 +78,22 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 def serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
     """A safetensors file in parts. The library writes only to a local path or into a full copy."""
+    specs = {name: Spec.of(tensor) for name, tensor in tensors.items()}
+    return serialize_blocks(specs, lambda name: [tensors[name]])
+
+
+def serialize_blocks(
+    specs: Mapping[str, Spec], blocks: Callable[[str], Iterable[torch.Tensor]]
+) -> Iterator[bytes | memoryview]:
+    """The same for tensors that `blocks` gives a few rows at a time."""
     # Widest types first, so that every tensor is aligned in a mapped file.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    ordered = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
     header, end = {}, 0
-    for name, tensor in ordered:
-        start, end = end, end + tensor.nbytes
-        code, shape = DTYPE_CODES[tensor.dtype], list(tensor.shape)
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    for name in ordered:
+        (dtype, shape), start, end = specs[name], end, end + specs[name].nbytes
+        header[name] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for _, tensor in ordered:
-        yield raw_bytes(tensor)
+    for name in ordered:
+        yield from map(raw_bytes, blocks(name))

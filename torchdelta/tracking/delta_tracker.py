@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -23,6 +24,8 @@ from torchdelta.tracking.base import (
 from torchdelta.tracking.dirty import Ids
 from torchdelta.tracking.listeners import listen_to_optimizers
 from torchdelta.tracking.watch import TableWatch
+
+logger = logging.getLogger("torchdelta")
 
 
 class DeltaTracker(ModelDeltaTracker):
@@ -58,14 +61,11 @@ class DeltaTracker(ModelDeltaTracker):
         names = _consumer_names(consumers)
         self.model, self.optimizers = model, _optimizer_list(optimizer)
         self._ids_of, self._mode = ids, mode
-        tables = find_tables(model)
-        readers = Counter(id(table.weight) for table in tables.values())
-        self._watches = {
-            name: TableWatch(name, table, self.optimizers, shared=readers[id(table.weight)] > 1)
-            for name, table in tables.items()
-        }
-        self._audits = [Audit(watch) for watch in self._watches.values()] if audit else []
+        self._watches: dict[str, TableWatch] = {}
+        self._audits: dict[str, Audit] | None = {} if audit else None
         self._consumers: list[str] = []
+        self._follow_tables()
+        _warn_of_strangers(model, self.optimizers)
         for name in names:
             self.register(name)
         listen_to_optimizers(self)
@@ -99,9 +99,8 @@ class DeltaTracker(ModelDeltaTracker):
             return
         (consumer,) = _consumer_names([consumer])
         self._consumers.append(consumer)
-        keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
         for watch in self._watches.values():
-            watch.register(consumer, keep_values=keeps)
+            self._register(watch, consumer)
 
     def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
         ids, states = self.get_unique_ids(consumer), self._first_values(consumer)
@@ -117,7 +116,7 @@ class DeltaTracker(ModelDeltaTracker):
 
     def take(self, consumer: str) -> Delta:
         self._catch_up(consumer)
-        for audit in self._audits:
+        for audit in (self._audits or {}).values():
             audit.check()
         delta = Delta(consumer, {}, self._first_values(consumer))
         for name, watch in self._watches.items():
@@ -131,7 +130,8 @@ class DeltaTracker(ModelDeltaTracker):
         """Has nothing to release: the delta owns its rows."""
 
     def abort(self, delta: Delta) -> None:
-        for name, taken in delta.ids.items():
+        for name in delta.ids.keys() & self._watches.keys():
+            taken = delta.ids[name]
             watch, ids = self._watches[name], None if taken is None else taken.numpy()
             watch.dirty.put_back(delta.consumer, ids)
             if name in delta.states:
@@ -144,6 +144,26 @@ class DeltaTracker(ModelDeltaTracker):
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
         for watch, group in self._stepped_by(optimizer):
             watch.after_step(optimizer, group)
+
+    def _register(self, watch: TableWatch, consumer: str) -> None:
+        keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
+        watch.register(consumer, keep_values=keeps)
+
+    def _follow_tables(self) -> None:
+        """A module that has replaced another, or is new, is dirty all over for every consumer."""
+        tables, earlier, self._watches = find_tables(self.model), self._watches, {}
+        readers = Counter(id(table.weight) for table in tables.values())
+        for name, table in tables.items():
+            if name in earlier and earlier[name].table.module is table.module:
+                self._watches[name] = earlier[name]
+                continue
+            watch = TableWatch(name, table, self.optimizers, shared=readers[id(table.weight)] > 1)
+            for consumer in self._consumers:
+                self._register(watch, consumer)
+            watch.mark(None)
+            self._watches[name] = watch
+            if self._audits is not None:
+                self._audits[name] = Audit(watch)
 
     def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[TableWatch, dict[str, Any]]]:
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
@@ -158,6 +178,7 @@ class DeltaTracker(ModelDeltaTracker):
                 f"There is no consumer {consumer!r}; there are {known}. Name it in `consumers`, "
                 "or call `register`."
             )
+        self._follow_tables()
         for watch in self._watches.values():
             watch.notice_outside_writes()
 
@@ -169,6 +190,8 @@ class DeltaTracker(ModelDeltaTracker):
         }
 
     def _watch(self, table: str) -> TableWatch:
+        if table not in self._watches:
+            self._follow_tables()
         if table not in self._watches:
             raise ValueError(
                 f"The model has no table {table!r}. Its tables: {list(self._watches)}."
@@ -190,12 +213,22 @@ class DeltaTracker(ModelDeltaTracker):
             )
         ids = array.astype(np.int64, copy=False).ravel()
         if not watch.holds(ids):
+            self._follow_tables()  # A larger one may have replaced it.
+            watch = self._watch(table)
+        if not watch.holds(ids):
             rows = len(watch.table.weight)
             raise ValueError(
                 f"Id {ids[(ids < 0) | (ids >= rows)][0]} is out of range for table {table!r}, "
                 f"which has {rows:,} rows. Pass the ids that it looks up, or enlarge it."
             )
         return ids
+
+
+def _warn_of_strangers(model: nn.Module, optimizers: list[Optimizer]) -> None:
+    own = set(map(id, model.parameters()))
+    stepped = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    if stepped and own.isdisjoint(stepped):
+        logger.warning("The tracker's optimizer has none of its model's parameters. Check both.")
 
 
 def _optimizer_list(given: Optimizer | Iterable[Optimizer] | None) -> list[Optimizer]:

@@ -102,8 +102,8 @@ class TableWatch:
         self.mark(None)
         if self._outside_writes > _HARMLESS_OUTSIDE_WRITES:
             self.mark_all(
-                "it keeps being edited in place outside its optimizer. To keep deltas small, edit "
-                "through `.data` and declare the rows with `tracker.mark`."
+                "it keeps being edited in place, or its optimizer's step is compiled. To keep "
+                "deltas small, leave the step eager, and edit through `.data` with `tracker.mark`."
             )
 
     def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:

@@ -1,0 +1,85 @@
+"""Signals and clocks: what falls due on one rank fires on all."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+import torchdelta as td
+from test.support.loops import Loop, Source, both_loops
+from test.support.models import Towers
+from test.support.ranks import run_ranks
+
+
+def by_the_clock(rank, ddp, path):
+    tracker = td.DeltaTracker(Towers(rows=10))
+    checkpoints = td.DeltaCheckpointing(path, tracker, every=timedelta(minutes=10))
+    loop = Loop(ddp)
+    # Rank 1's clock gains three minutes a step, and the others stand still.
+    checkpoints._schedule._clock = lambda: 180 * len(loop.seen) * (rank == 1)
+    checkpoints._schedule.done(None)
+    with td.FullSync(Source(10), hooks=[checkpoints]) as stage:
+        return loop.run(stage).error
+
+
+@both_loops
+def test_a_time_trigger_fires_at_one_step_on_all(tmp_path, ddp):
+    assert run_ranks(3, by_the_clock, ddp, tmp_path) == [None] * 3
+    assert [version.step for version in td.list_versions(tmp_path)] == [4, 8, 10]
+
+
+def signalled(rank, ddp, path):
+    tracker, loop, later = td.DeltaTracker(Towers(rows=10)), Loop(ddp), []
+    checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
+    with td.FullSync(Source(10), hooks=[checkpoints, later.append]) as stage:
+        loop.run(stage, lambda n: (rank, n) == (2, 3) and os.kill(os.getpid(), signal.SIGTERM))
+        assert [version.step for version in td.list_versions(path)] == [later[-1].step] == [3]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    return loop
+
+
+@both_loops
+def test_one_ranks_signal_checkpoints_and_stops_all(tmp_path, ddp):
+    for loop in run_ranks(3, signalled, ddp, tmp_path):
+        assert (type(loop.error), loop.error.step, loop.seen) == (td.Preempted, 3, [1, 2, 3])
+
+
+class SignalsItsGroup(IterableDataset):
+    def __iter__(self):
+        yield from (1, 2, 3)
+        time.sleep(0.5)
+        os.killpg(0, signal.SIGTERM)
+        time.sleep(30)
+
+
+def signalled_as_torchrun_does(rank, path):
+    os.setpgid(0, 0)  # This rank and its worker are a group of their own.
+    tracker = td.DeltaTracker(Towers(rows=10))
+    checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
+    source = DataLoader(SignalsItsGroup(), None, num_workers=1) if rank else Source(9)
+    with td.FullSync(source, hooks=[checkpoints]) as stage:
+        error = Loop(False).run(stage).error
+        dist.barrier()
+    return error
+
+
+def test_a_signal_that_also_ends_the_loaders_workers(tmp_path):
+    for error in run_ranks(2, signalled_as_torchrun_does, tmp_path):
+        assert (type(error), error.step) == (td.Preempted, 3)
+    assert [version.step for version in td.list_versions(tmp_path)] == [3]
+
+
+def test_a_signal_after_the_last_boundary_goes_to_the_earlier_handler(tmp_path):
+    tracker = td.DeltaTracker(Towers(rows=10))
+    checkpoints = td.DeltaCheckpointing(tmp_path, tracker, every=100, on_signal=signal.SIGINT)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), td.FullSync([1], hooks=[checkpoints]) as stage:
+        list(stage)
+        signal.raise_signal(signal.SIGINT)
+        stage.carried_on = True
+    signal.signal(signal.SIGINT, earlier)
+    assert stage.carried_on

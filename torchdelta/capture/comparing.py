@@ -1,0 +1,43 @@
+"""Finding the dirty rows by comparison with a stored version, when no tracker can know them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from torchdelta.capture.inventory import Entry
+from torchdelta.capture.replicas import dirty_on_any_rank
+from torchdelta.comm import Team
+from torchdelta.pipeline.meeting import Meeting
+from torchdelta.storage.chain import Chain, row_blocks
+from torchdelta.storage.tensors import Spec
+from torchdelta.tracking.dirty import Ids, sorted_unique
+from torchdelta.tracking.optimizers import as_bits, rows_with_bits
+
+
+def rows_unlike(
+    meeting: Meeting, chain: Chain | None, entries: Mapping[str, Entry]
+) -> dict[str, Ids]:
+    """The rows that would be stored otherwise than in `chain`; nothing if a rank cannot read it."""
+    own = (
+        {}
+        if chain is None
+        else {n: _compare(chain, n, e, meeting.team) for n, e in entries.items()}
+    )
+    return dirty_on_any_rank(meeting, own)
+
+
+def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ids:
+    codec, found = chain.manifest.codec(name), []
+    index, size = (team.index, team.size) if entry.replicated else (0, 1)
+    for tensor, corner in entry.shards:
+        stretch = len(tensor) * index // size, len(tensor) * (index + 1) // size
+        for start, stop in row_blocks(Spec.of(tensor), *stretch):
+            live = codec.decode(codec.encode(tensor[start:stop].cpu()), tensor.dtype)
+            stored = chain.read(name, corner[0] + start, corner[0] + stop)
+            for dim in range(1, tensor.dim()):
+                stored = stored.narrow(dim, corner[dim], tensor.shape[dim])
+            differing = rows_with_bits(as_bits(live) ^ as_bits(stored))
+            found.append(differing.astype(np.int64) + corner[0] + start)
+    return sorted_unique(found)

@@ -1,0 +1,46 @@
+"""A file that is gathered, and the work on it that can wait until training has gone on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from torchdelta.errors import CheckpointError
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.manifest import File, Manifest, Piece
+
+
+class Draft(NamedTuple):
+    label: str
+    entries: dict[str, torch.Tensor]
+    pieces: tuple[Piece, ...] = ()
+    is_state: bool = False
+
+    def write(self, log: VersionLog, manifest: Manifest, rank: int, *, only_finite: bool) -> File:
+        entries = dict(self.entries)
+        for piece in self.pieces:
+            parts = manifest.codec(piece.tensor).encode(entries.pop(piece.key))
+            if only_finite and not all(map(_is_finite, parts.values())):
+                raise _not_finite(piece.tensor, manifest)
+            entries.update({piece.key + suffix: part for suffix, part in parts.items()})
+        file = log.write(manifest.number, manifest.id, rank, self.label, entries)
+        return replace(file, pieces=self.pieces, state_of=rank if self.is_state else None)
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    if not values.is_floating_point() or not values.numel():
+        return True
+    # The extremes show any NaN or infinity, and take no temporary of the tensor's size.
+    extremes = torch.aminmax(values if values.itemsize > 1 else values.float())
+    return bool(extremes.min.isfinite() and extremes.max.isfinite())
+
+
+def _not_finite(tensor: str, manifest: Manifest) -> CheckpointError:
+    key, codec = tensor.partition("/")[2], manifest.codecs.get(tensor)
+    what = f"table {manifest.tables[tensor]!r}" if tensor in manifest.tables else f"{key!r}"
+    return CheckpointError(
+        f"{what} has NaN or infinite weights{f', or some too large for {codec}' if codec else ''}. "
+        "Replicas keep the last good version; restore the trainer from before it diverged."
+    )

@@ -1,0 +1,55 @@
+"""Which tensors the ranks have in common, and which of their rows are dirty."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torchdelta.capture.inventory import Entry, Inventory
+from torchdelta.capture.replicas import dirty_on_any_rank, unequal_tensors
+from torchdelta.pipeline.meeting import Meeting
+from torchdelta.tracking import Delta
+from torchdelta.tracking.dirty import Ids, sorted_unique
+
+_NO_ROWS = sorted_unique([])
+
+
+def dirty_rows(meeting: Meeting, inventory: Inventory, delta: Delta) -> dict[str, Ids]:
+    """By tensor, for those that are dirty all over on no rank."""
+    own = {table: ids.cpu().numpy() for table, ids in delta.ids.items() if ids is not None}
+    # A shard's rows are its own rank's affair: the others only learn whether they are known.
+    sharded = {name for name, table in inventory.tables.items() if table.is_sharded}
+    dirty = dirty_on_any_rank(meeting, {t: _NO_ROWS if t in sharded else own[t] for t in own})
+    dirty.update({table: own[table] for table in sharded & dirty.keys()})
+    return {
+        name: dirty[tables[0]] if len(tables) == 1 else sorted_unique([dirty[t] for t in tables])
+        for name, entry in inventory.entries.items()
+        if (tables := entry.tables) and all(table in dirty for table in tables)
+    }
+
+
+class Replication:
+    """Remembers the tensors that should be the same on all ranks, and turned out not to be."""
+
+    def __init__(self, *, hub_only: bool) -> None:
+        self._hub_only = hub_only
+        self._unequal: set[str] = set()
+
+    def common(
+        self, meeting: Meeting, inventory: Inventory, patches: Mapping[str, Ids]
+    ) -> dict[str, Entry]:
+        """The entries to store once. An unequal one goes in each rank's state, or is the hub's."""
+        entries = inventory.entries
+        if meeting.team.size > 1:
+            rewritten = {name for name, table in inventory.tables.items() if table.lookup_writes}
+            replicated = {name: entry for name, entry in entries.items() if entry.replicated}
+            self._unequal |= {
+                name for name, entry in replicated.items() if rewritten.intersection(entry.tables)
+            }
+            trusted = {n: entry.handle for n, entry in replicated.items() if n not in self._unequal}
+            self._unequal |= unequal_tensors(meeting, trusted, patches)
+        common = {name: entry for name, entry in entries.items() if name not in self._unequal}
+        if self._hub_only and meeting.team.is_hub:
+            for name in self._unequal & entries.keys():
+                common[name] = replace(entries[name], replicated=False)
+        return common

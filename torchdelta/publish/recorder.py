@@ -1,0 +1,89 @@
+"""How published versions differ from checkpoints: they may be lossy, and may join any log."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+
+from torchdelta.capture.comparing import rows_unlike
+from torchdelta.capture.inventory import Entry
+from torchdelta.capture.plan import Growth, Tip
+from torchdelta.capture.recorder import PUBLISH, Recorder
+from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.pipeline.meeting import Meeting
+from torchdelta.storage.chain import Chain
+from torchdelta.storage.codecs import can_encode
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.manifest import Manifest
+from torchdelta.tracking import ModelDeltaTracker
+from torchdelta.tracking.dirty import Ids
+
+logger = logging.getLogger("torchdelta")
+
+
+class PublishRecorder(Recorder):
+    """After a restart or a restore, it compares the tables with what was last published.
+
+    Replicas then need one delta, whatever became of the steps in between.
+    """
+
+    purpose = PUBLISH
+
+    def __init__(
+        self, log: VersionLog, tracker: ModelDeltaTracker, keep: int | None, codec: str | None
+    ) -> None:
+        super().__init__(log, tracker, keep)
+        self._table_codec = codec
+        self._inherited: int | None = None  # Another run's version, until we have built on it.
+        self._compared: set[str] = set()
+
+    def _codec(self, name: str, entry: Entry) -> str | None:
+        return self._table_codec if entry.tables and can_encode(entry.spec) else None
+
+    def _join(self, newest: int) -> int | None:
+        try:
+            manifest = self.log.manifest(newest)
+        except Misfit:
+            raise
+        except CheckpointError as error:
+            logger.warning("%s Publishing starts again from a base.", error)
+            return None
+        self._check_purpose(manifest)
+        return newest
+
+    def _claim(self, meeting: Meeting) -> int | None:
+        if (number := super()._claim(meeting)) is not None:
+            stored = meeting.on_hub(lambda: self.log.manifest(number).to_json())
+            self.tip, self._inherited = Tip(Manifest.from_json(stored), Growth()), number
+        return number
+
+    def _complete(
+        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ids]
+    ) -> dict[str, Ids]:
+        if self.tip is None:
+            return rows
+        if self.tip.manifest.number == self._inherited:
+            rows, self._compared = {}, set()  # The tracker counts from when it was built.
+        # A table that is dirty all over every time, as under Adam, is compared only once.
+        self._compared -= rows.keys()
+        tables = {name: entry for name, entry in entries.items() if entry.tables}
+        unknown = self._patchable(tables, tables) - rows.keys() - self._compared
+        if not meeting.agree(bool(unknown), any):
+            return rows
+        self.cancel_rebase()  # It may hold rows that changed and have now changed back.
+        chain = self._read_tip(self.tip.manifest.number)
+        growth = chain and [chain.route.depth, chain.route.patch_bytes, chain.route.patch_bytes]
+        if growth := meeting.agree(growth, lambda all: None if None in all else all[0]):
+            assert chain is not None
+            self.tip = Tip(self.tip.manifest, Growth(*growth))
+            found = rows_unlike(meeting, chain, {name: entries[name] for name in unknown})
+            self._compared |= {n for n in found if 2 * len(found[n]) > entries[n].spec.shape[0]}
+            return {**rows, **found}
+        return {}
+
+    def _read_tip(self, number: int) -> Chain | None:
+        try:
+            return Chain(self.log, self.log.manifest(number), pinned=False)
+        except CheckpointError as error:
+            logger.warning("%s Publishing starts again from a base.", error)
+            return None

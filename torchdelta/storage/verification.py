@@ -1,0 +1,87 @@
+"""Checking every file of a log once, and working out which versions can be restored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torchdelta.errors import CheckpointError
+from torchdelta.storage.chain import fits
+from torchdelta.storage.log import VersionLog, manifest_name
+from torchdelta.storage.manifest import File, Manifest
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`fault` is why the version cannot be restored. `step` is None if its manifest is damaged."""
+
+    number: int
+    step: int | None
+    fault: str | None
+
+
+class Verification:
+    def __init__(self, log: VersionLog, progress: Callable[[int, int], None]) -> None:
+        self.verdicts: list[Verdict] = []
+        self._log = log
+        self._faults: dict[str, str | None] = {}
+        # For each version: its id, and the fault of each tensor that cannot be rebuilt.
+        self._broken: dict[int, tuple[str, dict[str, str]]] = {}
+        numbers = list(log.newest_first())[::-1]
+        for done, number in enumerate(numbers, 1):
+            self.verdicts.append(self._judge(number))
+            progress(done, len(numbers))
+        # Retention removes a manifest before its files, so a version it took has none by now.
+        self.verdicts = [v for v in self.verdicts if not v.fault or log.has(v.number)]
+
+    @property
+    def damage(self) -> list[str]:
+        return list(dict.fromkeys(verdict.fault for verdict in self.verdicts if verdict.fault))
+
+    def _judge(self, number: int) -> Verdict:
+        try:
+            manifest = self._log.manifest(number)
+        except CheckpointError as error:
+            return Verdict(number, None, str(error))
+        inherited = self._inherited_faults(manifest)
+        broken = {name: fault for name, fault in inherited.items() if name not in manifest.whole}
+        broken.update(self._file_faults(manifest, manifest.all_files))
+        self._broken[number] = manifest.id, broken
+        states = [self._fault(manifest, file) for file in manifest.files if not file.pieces]
+        return Verdict(number, manifest.step, next(filter(None, [*states, *broken.values()]), None))
+
+    def _inherited_faults(self, manifest: Manifest) -> dict[str, str]:
+        if manifest.parent is None or manifest.kind == "base":
+            return {}
+        number, id = manifest.parent
+        found_id, broken = self._broken.get(number, (None, {}))
+        if found_id == id:
+            return {name: fault for name, fault in broken.items() if name in manifest.tensors}
+        try:
+            self._log.manifest(number)
+            fault = f"{self._log.directory.path(manifest_name(number))} is from another run."
+        except CheckpointError as error:
+            fault = str(error)
+        return dict.fromkeys(manifest.tensors, fault)
+
+    def _file_faults(self, manifest: Manifest, files: Sequence[File]) -> dict[str, str]:
+        return {
+            piece.tensor: fault
+            for file in files
+            if (fault := self._fault(manifest, file))
+            for piece in file.pieces
+        }
+
+    def _fault(self, manifest: Manifest, file: File) -> str | None:
+        if file.path not in self._faults:
+            self._faults[file.path] = None
+            try:
+                entries = self._log.load(file)
+                for piece in file.pieces:
+                    spec, codec = manifest.tensors.get(piece.tensor), manifest.codec(piece.tensor)
+                    if spec is None or not fits(piece, entries, spec, codec):
+                        where = self._log.directory.path(file.path)
+                        raise CheckpointError(f"{where} does not fit {piece.tensor}.")
+            except CheckpointError as error:
+                self._faults[file.path] = str(error)
+        return self._faults[file.path]

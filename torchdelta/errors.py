@@ -46,6 +46,10 @@ class Misfit(CheckpointError):
     """A version is whole, but is for another model or a newer release. No older one is tried."""
 
 
+class PlanMismatchError(TorchDeltaError):
+    """A job has stored sharding plans, but only for other inputs."""
+
+
 class Preempted(TorchDeltaError):
     """A signal stopped the run, after `step` was checkpointed on all ranks."""
 

@@ -129,6 +129,16 @@ def test_misuse_raises_on_every_rank(tmp_path):
     run_ranks(2, misuse, tmp_path)
 
 
+def compiled_inside_ddp(rank):
+    model = shard(nn.Sequential(ZchEmbedding(9, 2, num_buckets=2), nn.Linear(2, 1)))
+    DistributedDataParallel(torch.compile(model, backend="eager"))(tensor([rank])).backward()
+    return model[0].stats()["occupancy"]
+
+
+def test_a_sharded_model_may_be_compiled():
+    assert sum(run_ranks(2, compiled_inside_ddp)) == 2
+
+
 def in_a_subgroup(rank):
     group, whole = dist.new_group([1, 2]), ZchEmbedding(21, 2, num_buckets=3)
     whole(ALL_IDS[:9])

@@ -42,7 +42,7 @@ class Database:
         self._rocks = rocks = require_rocksdict()
         access = rocks.AccessType.read_write() if header else rocks.AccessType.read_only(False)
         with self._reporting("opened"):
-            self._db = rocks.Rdict(str(path), _options(rocks), access_type=access)
+            self._db = rocks.Rdict(str(path), tuned_options(rocks), access_type=access)
         # A log could not make a crash exact, since the cache holds rows back. Checkpoints do that.
         self._unlogged = rocks.WriteOptions()
         self._unlogged.disable_wal = True
@@ -161,7 +161,7 @@ def _keys(ids: Ints) -> list[bytes]:
     return (ids ^ _SIGN).astype(">i8").view("V8").tolist()
 
 
-def _options(rocks: ModuleType) -> Any:
+def tuned_options(rocks: ModuleType) -> Any:
     # Indexes and filters are paged through the block cache, so memory does not grow with the table.
     blocks = rocks.BlockBasedOptions()
     blocks.set_block_cache(rocks.Cache(_BUFFER_BYTES))

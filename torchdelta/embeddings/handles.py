@@ -101,7 +101,8 @@ class KVTensor:
 
     def __getitem__(self, ids: torch.Tensor | list[int] | int) -> torch.Tensor:
         """The embeddings of raw ids, with zeros for unknown ones."""
-        ids = torch.empty(0, dtype=torch.int64) if ids == [] else torch.as_tensor(ids)
+        ids = torch.as_tensor(ids)
+        ids = ids if ids.numel() else ids.long()  # Torch takes an empty list for floats.
         flat = inputs.flat_ids(ids)
         rows = np.zeros((len(flat), self.embedding_dim), np.float32)
         with self.handle._reading() as database:

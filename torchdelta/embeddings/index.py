@@ -24,7 +24,7 @@ class IdIndex:
         self.size = 0
         self._mask = cells - 1
         # Row + 1, so that an empty map is all zeros and takes no memory until it is used.
-        self._cells = np.zeros(cells, np.int32 if rows < 2**31 - 1 else np.int64)
+        self._cells: np.ndarray = np.zeros(cells, np.int32 if rows < 2**31 - 1 else np.int64)
         self._passed = np.zeros(cells, np.uint8)
 
     def find(self, ids: Ints) -> Ints:

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,12 @@ from torchdelta.errors import TorchDeltaError
 logger = logging.getLogger("torchdelta")
 
 Gradients = list[tuple[Ints, torch.Tensor]]
+
+
+class _Lookup(NamedTuple):
+    ids: Ints
+    records: Floats
+    new: Ints  # The places of the ids that have no row yet.
 
 
 class KVTable(KeyedTable):
@@ -222,11 +228,11 @@ class KVTable(KeyedTable):
             records[new, : self.embedding_dim] = self._initial_rows(ids[new])
         return records, new
 
-    def _plan(self, ids: Ints, counts: Ints) -> list[Any]:
-        return [ids, self._records_or_initial(ids)]
+    def _plan(self, ids: Ints, counts: Ints) -> _Lookup:
+        return _Lookup(ids, *self._records_or_initial(ids))
 
-    def _commit(self, plan: list[Any]) -> torch.Tensor:
-        ids, (records, new) = plan[0], plan.pop()  # The graph keeps the plan, and needs only ids.
+    def _commit(self, plan: _Lookup) -> torch.Tensor:
+        ids, records, new = plan
         self._announce(ids, None, no_ints())
         if len(new):
             with self._lock:
@@ -236,14 +242,14 @@ class KVTable(KeyedTable):
     def _leaf(self) -> torch.Tensor:
         return torch.empty(0, requires_grad=True)
 
-    def _backward(self, plan: list[Any], gradient: torch.Tensor) -> None:
+    def _backward(self, plan: _Lookup, gradient: torch.Tensor) -> None:
         # An optimizer must see each row's whole gradient once, however many lookups had the row.
         task = torch._C._current_graph_task_id()
         current = self._passes.get(task)
         if current is None:
             current = self._passes[task] = _Pass(self)
             torch.autograd.Variable._execution_engine.queue_callback(current)
-        current.gradients.append((plan[0], gradient))
+        current.gradients.append((plan.ids, gradient))
 
     def _update(self, gradients: Gradients) -> None:
         ids, total = gradients[0]

@@ -59,7 +59,7 @@ class Router:
             raise TorchDeltaError(failures)
 
     def name(self, indexes: Any) -> str:
-        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)  # type: ignore[arg-type]
+        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         return name_ranks(ranks[index] for index in indexes)
 
     def _edges(self, num_buckets: int) -> list[int]:

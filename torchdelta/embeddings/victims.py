@@ -15,7 +15,7 @@ _ABSENT, _QUEUED, _DRAWN, _LATE = range(4)
 class Victims:
     """Answers exactly as a sort by (score, row) would, so its own state never shows in a result.
 
-    Each bucket queues its lowest quarter, and sorts again when that is used up. A row that is
+    Each bucket queues its lowest half, and sorts again when that is used up. A row that is
     rescored leaves the queue. If it still lies below the queue's last score, as a newcomer does
     under LFU, it joins a short list of late rows that compete with the queue's head.
     """
@@ -28,7 +28,7 @@ class Victims:
         self._spared = np.zeros(rows, np.bool_)
         self._heads, self._ends, self._limits = np.zeros((3, buckets), np.int64)
         self._drawn, self._late = no_ints(), no_ints()
-        self._batch = 0
+        self._batch = 0  # The size of the largest recent batch.
 
     def forget(self) -> None:
         """For when scores were written from outside. Queues are sorted again as they are needed."""
@@ -43,7 +43,7 @@ class Victims:
         late = rows[scores < self._limits[self._buckets(rows)]]
         self._late = np.concatenate([self._late[self._states[self._late] == _LATE], late])
         self._states[late] = _LATE
-        self._batch = max(self._batch, len(rows))
+        self._batch = max(self._batch - self._batch // 64, len(rows))
         if len(self._late) > 4 * self._batch + 8 * math.isqrt(len(self._states)):
             self.forget()
 
@@ -74,36 +74,42 @@ class Victims:
         self._late = self._late[self._states[self._late] == _LATE]
         missing = wanted - self._count(self._drawn)
         self._draw_queued(missing)
-        short = (missing > self._count(self._late)).nonzero()[0]
-        if not len(short):
+        short = missing > self._count(self._late)
+        if not short.any():
             return
         lengths = wanted + np.bincount(self._buckets(spared), minlength=len(wanted))
-        for bucket in short:
+        for bucket in short.nonzero()[0]:
             self._sort(int(bucket), scores, int(lengths[bucket]))
-        self._drawn = self._drawn[~np.isin(self._buckets(self._drawn), short)]
-        self._late = self._late[~np.isin(self._buckets(self._late), short)]
+        self._drawn = self._drawn[~short[self._buckets(self._drawn)]]
+        self._late = self._late[~short[self._buckets(self._late)]]
         missing[short] = wanted[short]
         self._draw_queued(missing)
 
     def _draw_queued(self, missing: Ints) -> None:
-        extra = 2
+        """Draws no more than is missing, or every later call would have the surplus to look at."""
+        extra = 4
         while True:
-            counts = np.minimum(missing + missing // 4 + extra, self._ends - self._heads)
+            counts = np.minimum(missing + missing // 2 + extra, self._ends - self._heads)
             counts[missing <= 0] = 0
             if not counts.any():
                 return
-            rows = self._queue[_ranges(self._heads, counts)].astype(np.int64)
-            self._heads += counts
-            rows = rows[self._states[rows] == _QUEUED]
+            rows = self._queue.take(_ranges(self._heads, counts)).astype(np.int64)
+            queued = self._states.take(rows) == _QUEUED
+            tally = np.concatenate([[0], (queued & ~self._spared.take(rows)).cumsum()])
+            starts = counts.cumsum() - counts
+            stops = np.clip(tally.searchsorted(tally[starts] + missing), starts, starts + counts)
+            self._heads += stops - starts
+            missing -= tally[stops] - tally[starts]
+            passed = _ranges(starts, stops - starts)
+            rows = rows[passed[queued[passed]]]
             self._states[rows] = _DRAWN
             self._drawn = np.concatenate([self._drawn, rows])
-            missing -= self._count(rows)
             extra *= 4
 
     def _sort(self, bucket: int, scores: Ints, at_least: int) -> None:
         start, stop = self._edges[bucket : bucket + 2]
         own = scores[start:stop]
-        length = min(len(own), at_least + len(own) // 4)
+        length = min(len(own), at_least + len(own) // 2)
         limit = np.partition(own, length - 1)[length - 1]
         below = (own < limit).nonzero()[0]
         below = below[np.argsort(own[below], kind="stable")]
@@ -117,7 +123,9 @@ class Victims:
     def _eligible(self, rows: Ints) -> Ints:
         return rows[~self._spared[rows]]
 
-    def _count(self, rows: Ints) -> Ints:
+    def _count(self, rows: Ints) -> Ints | int:
+        if not len(rows):
+            return 0
         return np.bincount(self._buckets(self._eligible(rows)), minlength=len(self._heads))
 
     def _buckets(self, rows: Ints) -> Ints:

@@ -12,7 +12,7 @@ OLD_TORCHDATA := .venv/torchdata-0.9
 demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-test: .venv/dev $(OLD_TORCHDATA)
+test: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/pytest -n 2 --ignore test/dataloader2
 	PYTHONPATH=$(abspath $(OLD_TORCHDATA)) $(BIN)/pytest -n 2 test/dataloader2 test/pipeline/test_stage.py
 
@@ -32,6 +32,12 @@ clean:
 
 .venv/dev: .venv/base
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/torchrec: .venv/base
+	@# Without its own dependencies, which would bring a CUDA build of fbgemm.
+	$(PIP) --no-deps torchrec==1.9.2 fbgemm-gpu-cpu==1.8.0
+	$(PIP) tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
 	touch $@
 
 $(OLD_TORCHDATA): | .venv/base

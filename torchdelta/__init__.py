@@ -7,9 +7,21 @@ from typing import Any as _Any
 from torch.utils.data import IterDataPipe as _IterDataPipe
 
 from torchdelta.checkpoint import DeltaCheckpointing, load_state_dict
+from torchdelta.embeddings import (
+    KVEmbedding,
+    KVEmbeddingBag,
+    KVTensor,
+    RocksDBCheckpointHandle,
+    ZchEmbedding,
+    ZchEmbeddingBag,
+    ZchEmbeddingCollection,
+    get_default_sharders,
+    shard,
+)
 from torchdelta.errors import (
     CheckpointError,
     PeerFailedError,
+    PlanMismatchError,
     PositionError,
     Preempted,
     SyncTimeoutError,
@@ -18,8 +30,14 @@ from torchdelta.errors import (
 )
 from torchdelta.pipeline import Boundary, FullSync, Hook
 from torchdelta.publish import DeltaPublish, Subscriber
-from torchdelta.storage import list_versions
-from torchdelta.tracking import DeltaTracker, ModelDeltaTracker, TrackingMode, UniqueRows
+from torchdelta.storage import PlanStore, list_versions
+from torchdelta.tracking import (
+    DeltaTracker,
+    ModelDeltaTracker,
+    RawIdTracker,
+    TrackingMode,
+    UniqueRows,
+)
 
 __all__ = [
     "Boundary",
@@ -29,18 +47,30 @@ __all__ = [
     "DeltaTracker",
     "FullSync",
     "Hook",
+    "KVEmbedding",
+    "KVEmbeddingBag",
+    "KVTensor",
     "ModelDeltaTracker",
     "PeerFailedError",
+    "PlanMismatchError",
+    "PlanStore",
     "PositionError",
     "Preempted",
+    "RawIdTracker",
+    "RocksDBCheckpointHandle",
     "Subscriber",
     "SyncTimeoutError",
     "TorchDeltaError",
     "TrackingError",
     "TrackingMode",
     "UniqueRows",
+    "ZchEmbedding",
+    "ZchEmbeddingBag",
+    "ZchEmbeddingCollection",
+    "get_default_sharders",
     "list_versions",
     "load_state_dict",
+    "shard",
 ]
 
 

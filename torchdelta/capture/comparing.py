@@ -25,7 +25,11 @@ def rows_unlike(
         if chain is None
         else {n: _compare(chain, n, e, meeting.team) for n, e in entries.items()}
     )
-    return dirty_on_any_rank(meeting, own)
+    found = dirty_on_any_rank(meeting, own)
+    by_table: dict[tuple[str, ...], list[Ids]] = {}  # A table's tensors share one list of ids.
+    for name, ids in found.items():
+        by_table.setdefault(entries[name].tables, []).append(ids)
+    return {name: sorted_unique(by_table[entries[name].tables]) for name in found}
 
 
 def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ids:
@@ -35,7 +39,7 @@ def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ids:
         stretch = len(tensor) * index // size, len(tensor) * (index + 1) // size
         for start, stop in row_blocks(Spec.of(tensor), *stretch):
             live = codec.decode(codec.encode(tensor[start:stop].cpu()), tensor.dtype)
-            stored = chain.read(name, corner[0] + start, corner[0] + stop)
+            _, stored = chain.read(name, corner[0] + start, corner[0] + stop)
             for dim in range(1, tensor.dim()):
                 stored = stored.narrow(dim, corner[dim], tensor.shape[dim])
             differing = rows_with_bits(as_bits(live) ^ as_bits(stored))

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdelta.storage.tensors import DTYPE_CODES, Shard, Spec
-from torchdelta.tables import Table, find_tables, plain_name
+from torchdelta.storage.tensors import DTYPE_CODES, Shard, Spec, blank
+from torchdelta.tables import RecordTable, RowTable, find_tables, plain_name
 
-MODEL = "model/"
+MODEL, RECORDS = "model/", "records"
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Entry:
     """A tensor that the ranks have in common. `handle` stands for it in the state dicts.
 
     Each rank has the whole of a `replicated` one, and `shards` of any other. The dirty rows of
-    `tables` describe it; with none, it is always written whole.
+    `tables` describe it; with none, it is always written whole. A keyed one has no shards and no
+    number of rows, and is read from `records`.
     """
 
     spec: Spec
@@ -29,9 +30,10 @@ class Entry:
     handle: torch.Tensor
     tables: tuple[str, ...] = ()
     replicated: bool = True
+    records: RecordTable | None = None
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, tables: dict[str, Table]) -> Entry:
+    def of(cls, tensor: torch.Tensor, tables: dict[str, RowTable]) -> Entry:
         tensor, names = tensor.detach(), tuple(tables)
         span = next(iter(tables.values())).span if tables else None
         if span is None:
@@ -44,19 +46,42 @@ class Entry:
 class Inventory:
     """`state` has the state dicts, and `entries` their parameters and moments. None is a copy."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], *, for_serving: bool
+    ) -> None:
         self.entries: dict[str, Entry] = {}
         self.tables = find_tables(model)
-        self._owners: dict[int, dict[str, Table]] = {}
+        self._owners: dict[int, dict[str, RowTable]] = {}
         for name, table in self.tables.items():
-            for tensor in table.row_tensors().values():
-                self._owners.setdefault(id(tensor), {})[name] = table
+            if isinstance(table, RowTable):
+                for tensor in table.row_tensors().values():
+                    self._owners.setdefault(id(tensor), {})[name] = table
+            elif isinstance(table, RecordTable):
+                spec = Spec(torch.float32, (0, table.width(for_serving=for_serving)))
+                entry = Entry(spec, (), blank(spec), (name,), replicated=False, records=table)
+                self.entries[MODEL + f"{name}.{RECORDS}".lstrip(".")] = entry
         self._keys: dict[int, str] = {}
-        self.state: dict[str, Any] = {"model": self._model_state(model)}
+        layouts = {
+            name: table.layout(for_serving=for_serving) for name, table in self.tables.items()
+        }
+        self.state: dict[str, Any] = {
+            "model": self._model_state(model),
+            "tables": {name: layout for name, layout in layouts.items() if layout},
+        }
         self.state["optimizers"] = [
             self._optimizer_state(f"optimizer{index}/", optimizer)
             for index, optimizer in enumerate(optimizers)
         ]
+
+    def shard_like(self, key: str, spec: Spec) -> Entry:
+        """New memory for a tensor that goes with the model's `key`, and is sharded as that is."""
+        owner = self.entries.get(MODEL + key)
+        if owner is None or owner.replicated or spec.shape[:1] != owner.spec.shape[:1]:
+            return Entry.of(blank(spec), {})
+        ((rows, corner),) = owner.shards
+        tensor = blank(Spec(spec.dtype, (len(rows), *spec.shape[1:])))
+        shard = Shard(tensor, (corner[0], *[0] * (tensor.dim() - 1)))
+        return Entry(spec, (shard,), tensor, owner.tables, replicated=False)
 
     def _model_state(self, model: nn.Module) -> dict[str, Any]:
         state = {}
@@ -87,12 +112,12 @@ class Inventory:
                 }
         return {"kind": type(optimizer).__name__, "names": names, "loose": loose, "saved": saved}
 
-    def _moment(self, name: str, value: Any, tables: dict[str, Table]) -> Any:
+    def _moment(self, name: str, value: Any, tables: dict[str, RowTable]) -> Any:
         if not (isinstance(value, torch.Tensor) and value.dim() and _is_plain(value)):
             return value
         return self._add(name, value, {n: t for n, t in tables.items() if t.has_rows(value)})
 
-    def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, Table]) -> torch.Tensor:
+    def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
         self.entries[name] = Entry.of(tensor, tables)
         return self.entries[name].handle
 

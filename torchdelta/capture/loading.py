@@ -14,7 +14,7 @@ from torchdelta.capture.inventory import MODEL, Entry, Inventory
 from torchdelta.errors import Misfit, describe
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.tensors import Shard, Spec, blank
-from torchdelta.tables import plain_name
+from torchdelta.tables import SlotTable, plain_name
 
 _MODULE_STATE = "_extra_state"
 
@@ -26,9 +26,9 @@ def is_of_model(name: str) -> bool:
 class ModelLoad:
     """Checks `model` against a version when it is built."""
 
-    def __init__(self, chain: Chain, model: nn.Module) -> None:
+    def __init__(self, chain: Chain, model: nn.Module, *, for_serving: bool) -> None:
         self._chain, self._model = chain, model
-        inventory = Inventory(model)
+        inventory = Inventory(model, (), for_serving=for_serving)
         self._tables, live = inventory.tables, inventory.state["model"]
         by_handle = {id(entry.handle): entry for entry in inventory.entries.values()}
         entries = {
@@ -37,9 +37,16 @@ class ModelLoad:
             if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
         }
         shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
-        faults = list(self._faults(chain.state(shapes, "model")["model"], live, entries))
+        stored = chain.state(shapes, "model", "tables")
+        self._sinks = {name: e.records for name, e in inventory.entries.items() if e.records}
+        faults = [
+            *_layout_faults(stored["tables"], inventory.state["tables"]),
+            *self._faults(stored["model"], live, entries),
+            *name_faults("the model", chain.manifest.keyed, self._sinks),
+        ]
         refuse_misfit(chain, faults, "Build the model as it was when that step was written.")
-        self.entries = {n: entries[n.removeprefix(MODEL)] for n in filter(is_of_model, chain.specs)}
+        names = set(filter(is_of_model, chain.specs)) - chain.manifest.keyed
+        self.entries = {name: entries[name.removeprefix(MODEL)] for name in names}
         handles = {name: entry.handle for name, entry in self.entries.items()}
         self._state = chain.state(handles, "model")["model"]
 
@@ -61,13 +68,14 @@ class ModelLoad:
     def apply(self, more: Mapping[str, tuple[Shard, ...]] | None = None) -> None:
         """Fills the model's tensors and `more` in place, then loads the rest, such as buffers."""
         targets = {name: entry.shards for name, entry in self.entries.items()}
-        indexed = {name: table for name, table in self._tables.items() if table.keeps_an_index}
+        indexed = {name: t for name, t in self._tables.items() if isinstance(t, SlotTable)}
         written = {
-            table: self._chain.rows_written(name)
-            for name, entry in self.entries.items()
-            for table in indexed.keys() & entry.tables
+            table: self._chain.rows_written(
+                {n for n, e in self.entries.items() if table in e.tables}
+            )
+            for table in indexed
         }
-        self._chain.fill({**targets, **(more or {})})
+        self._chain.fill({**targets, **(more or {})}, self._sinks)
         wrapped = self._model.state_dict(keep_vars=True)
         for key in wrapped:
             wrapped[key] = self._state[plain_name(self._model, key)]
@@ -91,6 +99,13 @@ class ModelLoad:
                 yield f"{key} is {then} in the version and {now} in the model"
             elif MODEL + key in self._chain.specs and tied_to.setdefault(id(value), key) != key:
                 yield f"{key} is tied to {tied_to[id(value)]} only in the model"
+
+
+def _layout_faults(stored: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[str]:
+    for table in sorted(stored.keys() & live.keys()):
+        for setting, now in live[table].items():
+            if (then := stored[table].get(setting)) != now:
+                yield f"table {table!r} had {setting}={then!r} and now has {now!r}"
 
 
 def name_faults(owner: str, stored: Iterable[str], live: Iterable[str]) -> Iterable[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torchdelta.capture import shares
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.gather import Arena, gather
 from torchdelta.capture.inventory import Entry
+from torchdelta.capture.records import gather_records, record_bytes, stream_records
 from torchdelta.capture.shares import Unit, share_of, split_into_files, total_bytes
 from torchdelta.comm import Team
 from torchdelta.storage.manifest import Manifest
@@ -81,8 +83,12 @@ class Plan:
         self.whole: set[str] = set()
         self._units: dict[str, list[Unit]] = {ROWS: [], TABLES: [], MOVING: [], DENSE: []}
         self._patched: list[Unit] = []
+        # For each keyed table: the ids to patch, or None to write it whole.
+        self._keyed: list[tuple[str, Entry, Ids | None]] = []
         groups: dict[tuple[object, ...], dict[str, Shard]] = {}
         for name, entry in sorted(entries.items()):
+            if entry.records:
+                self._keyed.append((name, entry, rows[name] if name in patchable else None))
             if name not in patchable:
                 self._add_whole(name, entry, TABLES if name in rows else MOVING)
                 continue
@@ -104,14 +110,22 @@ class Plan:
     @property
     def sizes(self) -> Sizes:
         whole = sum(total_bytes(self._units[kind]) for kind in (TABLES, MOVING, DENSE))
-        return Sizes(total_bytes(self._units[ROWS]), whole, total_bytes(self._patched))
+        parts = [Sizes(total_bytes(self._units[ROWS]), whole, total_bytes(self._patched))]
+        for _, entry, ids in self._keyed:
+            assert entry.records is not None
+            size = max(1, entry.records.approximate_rows) * record_bytes(entry)
+            parts.append(
+                Sizes(0, size, 0) if ids is None else Sizes(len(ids) * record_bytes(entry), 0, size)
+            )
+        return Sizes.total(parts)
 
     @property
     def borrows(self) -> bool:
         """Whether the whole tables are too large to copy, so that training must wait for them."""
         return total_bytes(self._units[TABLES] + self._units[MOVING]) > shares.FILE_BYTES
 
-    def gather(self, arena: Arena) -> list[Draft]:
+    def gather(self, arena: Arena) -> Iterator[Draft]:
+        """Takes all that it needs now, except for what it `borrows`."""
         borrowed = (TABLES, MOVING) if self.borrows else ()
         files = [
             (f"{kind}{number}", units, None if kind in borrowed else arena)
@@ -119,14 +133,31 @@ class Plan:
             for number, units in enumerate(split_into_files(all_units))
         ]
         arena.reset([unit for _, units, into in files if into for unit in units])
-        return [gather(*file) for file in files]
+        drafts: list[Iterable[Draft]] = [[gather(*file) for file in files]]
+        for index, (name, entry, ids) in enumerate(self._keyed):
+            label = f"keyed{index}"
+            drafts.append(
+                stream_records(label, name, entry)
+                if ids is None
+                else gather_records(label, name, entry, ids)
+            )
+        return itertools.chain(*drafts)
 
     def copy_patched(self, label: str) -> Iterator[Draft]:
         """The patched tensors in full, one file at a time. Each draft replaces the one before."""
         arena = Arena()
-        for number, units in enumerate(split_into_files(self._patched)):
+
+        def copy(number: int, units: list[Unit]) -> Draft:
             arena.reset(units)
-            yield gather(f"{label}{number}", units, arena)
+            return gather(f"{label}{number}", units, arena)
+
+        snapshots = [
+            stream_records(f"{label}_keyed{index}", name, entry)
+            for index, (name, entry, ids) in enumerate(self._keyed)
+            if ids is not None
+        ]
+        copies = itertools.starmap(copy, enumerate(split_into_files(self._patched)))
+        return itertools.chain(copies, *snapshots)
 
     def _add_whole(self, name: str, entry: Entry, kind: str) -> None:
         self.whole.add(name)

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torchdelta.capture import shares
@@ -70,9 +71,8 @@ class Recorder:
         self._timeout, team = timeout, meeting.team
         if self._next_number is None:
             self._claim(meeting)
-        inventory = Inventory(
-            self._tracker.model, () if self._for_serving else self._tracker.optimizers
-        )
+        optimizers = () if self._for_serving else self._tracker.optimizers
+        inventory = Inventory(self._tracker.model, optimizers, for_serving=self._for_serving)
         delta = self._tracker.take(self._consumer)
         try:
             rows = dirty_rows(meeting, inventory, delta)
@@ -82,7 +82,7 @@ class Recorder:
             plan, growth, rebase_next = self._plan(meeting, entries, rows)
             drafts = plan.gather(self._arena)
             if team.is_hub or not self._for_serving:
-                drafts.append(gather_state({**inventory.state, **more}, entries))
+                drafts = chain(drafts, [gather_state({**inventory.state, **more}, entries)])
             # No rank starts to write unless all have gathered.
             own = [plan.borrows, self._rebase.state if self._rebase else FAILED]
             borrows, progress = meeting.agree(
@@ -212,6 +212,7 @@ class Recorder:
             created=time.time(),
             tensors={name: entry.spec for name, entry in entries.items()},
             whole=frozenset(plan.whole),
+            keyed=frozenset(name for name, entry in entries.items() if entry.records),
             tables={name: entry.tables[0] for name, entry in entries.items() if entry.tables},
             codecs={n: codec for n, entry in entries.items() if (codec := self._codec(n, entry))},
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.replicas import dirty_on_any_rank, unequal_tensors
+from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.tracking import Delta
 from torchdelta.tracking.dirty import Ids, sorted_unique
@@ -41,6 +42,7 @@ class Replication:
         """The entries to store once. An unequal one goes in each rank's state, or is the hub's."""
         entries = inventory.entries
         if meeting.team.size > 1:
+            _refuse_unsharded_records(entries)
             rewritten = {name for name, table in inventory.tables.items() if table.lookup_writes}
             replicated = {name: entry for name, entry in entries.items() if entry.replicated}
             self._unequal |= {
@@ -53,3 +55,12 @@ class Replication:
             for name in self._unequal & entries.keys():
                 common[name] = replace(entries[name], replicated=False)
         return common
+
+
+def _refuse_unsharded_records(entries: Mapping[str, Entry]) -> None:
+    for entry in entries.values():
+        if entry.records and not entry.records.is_sharded:
+            raise CheckpointError(
+                f"table {entry.tables[0]!r} is keyed by raw id and not sharded, so the ranks' rows "
+                "cannot be told apart. Call td.shard(model) first."
+            )

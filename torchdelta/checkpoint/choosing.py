@@ -45,9 +45,9 @@ def choose(
             )
             return prepared
         else:
-            cure = f"step={found_step}" if fallback is None else "fallback=True"
+            cure = "ask for that one" if fallback is None else "pass `fallback=True` to take it"
             raise CheckpointError(
-                f"{damage} The newest step that is whole is {found_step}: pass `{cure}` to take it."
+                f"{damage} The newest step that is whole is {found_step}: {cure}."
             )
     if damage:
         raise CheckpointError(f"{damage} No older step is whole. Bring the file back from a copy.")

@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from torchdelta.capture.hook import checked_step
-from torchdelta.capture.loading import is_of_model
+from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike
 from torchdelta.storage.log import SearchedLog, VersionLog
-from torchdelta.storage.tensors import Shard, blank
+from torchdelta.storage.tensors import blank
+
+T = TypeVar("T")
 
 
 def load_state_dict(path: PathLike, step: int | None = None) -> dict[str, Any]:
     """The model's plain state dict at `step`, or the newest, on the CPU, with rank 0's buffers.
 
-    Local: it needs no process group. It reads published versions too. Raises CheckpointError if
-    there is no such step or it is damaged.
+    Local: it needs no process group. It reads published versions too. A KV table's rows come as
+    its `ids` and `records`. Raises CheckpointError if there is no such step or it is damaged.
     """
-    log, step = SearchedLog(VersionLog(path)), None if step is None else checked_step(step)
+    step = None if step is None else checked_step(step)
+    stored = open_version(VersionLog(path), step, partial(StoredModel, pinned=True))
+    state, first_keys = dict(stored.state), dict[str, str]()
+    for key, (spec, blocks) in stored.tensors().items():
+        first = first_keys.setdefault(stored.shared.get(key, key), key)
+        state[key] = blank(spec) if first == key else state[first]  # Tied, as they were.
+        flat = state[key].view(-1)
+        for block in blocks if first == key else ():
+            flat[: block.numel()], flat = block.flatten(), flat[block.numel() :]
+    return state
 
-    def read(number: int) -> Chain:
-        return Chain(log, log.manifest(number), wanted=is_of_model)
 
-    chain = choose(Meeting.alone(), log, step, read, fallback=None)
-    if chain is None:
+def open_version(log: VersionLog, step: int | None, read: Callable[[VersionLog, int], T]) -> T:
+    """What `read` makes of the number of the newest version, or of the newest at `step`."""
+    log = SearchedLog(log)
+    opened = choose(Meeting.alone(), log, step, partial(read, log), fallback=None)
+    if opened is None:
         raise CheckpointError(f"{log} has no versions. Check the path.")
-    tensors = {name: blank(spec) for name, spec in chain.specs.items()}
-    chain.fill({name: [Shard.whole(tensor)] for name, tensor in tensors.items()})
-    return dict(chain.state(tensors, "model")["model"])
+    return opened

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchdelta.capture.inventory import MODEL, Entry, Inventory, parameters_of
+from torchdelta.capture.inventory import Entry, Inventory, parameters_of
 from torchdelta.capture.loading import ModelLoad, is_of_model, name_faults, refuse_misfit
 from torchdelta.capture.recorder import CHECKPOINT
 from torchdelta.checkpoint.gradients import laid_out_as
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.tensors import Spec, blank
+from torchdelta.storage.tensors import Spec
 from torchdelta.tracking import ModelDeltaTracker
 
 
@@ -25,8 +25,8 @@ class Restore:
             faults = ["it is a published model, with no optimizer or position"]
             refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
         self.chain, self._optimizers = chain, tracker.optimizers
-        self.model = ModelLoad(chain, tracker.model)
-        live = Inventory(tracker.model, tracker.optimizers)
+        self.model = ModelLoad(chain, tracker.model, for_serving=False)
+        live = Inventory(tracker.model, tracker.optimizers, for_serving=False)
         self._live_optimizers = live.state["optimizers"]
         self._moments = {
             name: _moment(name, spec, live)
@@ -71,11 +71,7 @@ def _moment(name: str, spec: Spec, live: Inventory) -> Entry:
     """Where an optimizer's tensor goes: in place if it exists, so that no second copy is made."""
     if name in live.entries and live.entries[name].spec == spec:
         return live.entries[name]
-    owner = live.entries.get(MODEL + name.partition("/")[2].rpartition("/")[0])
-    if owner is None or owner.replicated or spec.shape[:1] != owner.spec.shape[:1]:
-        return Entry.of(blank(spec), {})
-    own_rows = Spec(spec.dtype, (len(owner.handle), *spec.shape[1:]))
-    return Entry.of(blank(own_rows), {table: live.tables[table] for table in owner.tables})
+    return live.shard_like(name.partition("/")[2].rpartition("/")[0], spec)
 
 
 def _grouping(state: dict[str, Any]) -> tuple[Any, ...]:

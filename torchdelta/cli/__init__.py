@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from torchdelta.cli import demo
+from torchdelta.cli import compact, demo, diff, export, gc, inspect, ls, plans, verify
 from torchdelta.errors import TorchDeltaError
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {
+    command.__name__.rpartition(".")[2]: command
+    for command in (demo, ls, inspect, verify, diff, export, compact, gc, plans)
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,7 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(_COMMANDS[options.command].run(options))
-    except (TorchDeltaError, OSError) as error:
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (TorchDeltaError, OSError, ImportError) as error:
         print(f"torchdelta {options.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

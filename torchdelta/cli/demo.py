@@ -8,12 +8,11 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Column, Table
-
-from torchdelta.cli.terminal import positive, progress_bars, size
+from torchdelta.cli.terminal import positive, print_table, progress_bars, size
 from torchdelta.demo.experiment import Outcome, run_demo
 from torchdelta.demo.logs import LogError, read_log, synthetic_log
+from torchdelta.demo.trainer import TABLES
+from torchdelta.storage.codecs import CODECS
 
 _LOG_OPTIONS = ("user", "item", "rating", "time", "delimiter", "date_format")
 
@@ -24,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", metavar="N", type=positive, default=1, help="trainers to start (default: 1)")
     add("--dir", type=Path, help="where to keep the versions (default: nowhere)")
     add("--every", metavar="STEPS", type=positive, default=5, help="between versions (default: 5)")
+    add("--table", choices=TABLES, default="plain", help="zch and kv take the log's raw ids")
+    add("--dtype", choices=list(CODECS), help="how rows are published (default: lossless)")
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("reading the log").add_argument
     for role in ("user", "item", "rating"):
@@ -57,6 +58,8 @@ def run(options: argparse.Namespace) -> int:
             directory=options.dir,
             ranks=options.ranks,
             every=options.every,
+            table=options.table,
+            dtype=options.dtype,
             progress=show,
         )
     if options.json:
@@ -72,15 +75,20 @@ def _describe(outcome: Outcome) -> None:
     print(f"Killed with SIGKILL at step {outcome.killed_at} of {outcome.steps}, and {then}.")
     verdict = "the same, bit for bit" if outcome.resumed_exactly else "DIFFERENT"
     print(f"Weights and optimizer state beside the uninterrupted run's: {verdict}.")
+    if outcome.evictions:
+        print(f"The tables evicted {outcome.evictions:,} ids along the way.")
     score = "none, as its labels are all alike" if outcome.auc is None else f"{outcome.auc:.3f}"
     print(f"The replica serves step {outcome.served_step}. AUC on the last tenth: {score}.")
-    table = Table("median", Column("bytes", justify="right"), Column("stall", justify="right"))
-    for name, nbytes, seconds in [
+    rows = [
         ("delta checkpoint", outcome.delta_bytes, outcome.delta_stall_seconds),
         ("full torch.save", outcome.full_bytes, outcome.full_stall_seconds),
-    ]:
-        if nbytes is None or seconds is None:
-            table.add_row(name, "none written", "")
-        else:
-            table.add_row(name, size(nbytes), f"{1000 * seconds:.1f} ms")
-    Console().print(table)
+    ]
+    print_table(
+        "median|>bytes|>stall",
+        (
+            (name, size(nbytes), f"{1000 * stall:.1f} ms")
+            if nbytes and stall
+            else (name, "none", "")
+            for name, nbytes, stall in rows
+        ),
+    )

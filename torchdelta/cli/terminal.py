@@ -1,14 +1,30 @@
-"""What the commands share: argument types, progress bars and figures."""
+"""What the commands share: arguments, progress bars, tables and figures."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress, TaskID
+from rich.table import Column, Table
+from rich.text import Text
+
+from torchdelta.errors import CheckpointError
+from torchdelta.storage.log import VersionLog
+
+Show = Callable[[str, int, int], None]
+"""Moves the bar of that name to so much done, of so much."""
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
 
 
 def positive(text: str) -> int:
@@ -17,9 +33,26 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_log_arguments(parser: argparse.ArgumentParser, *, step: bool = False) -> None:
+    parser.add_argument("path", metavar="PATH", help="a directory of versions, or its URL")
+    if step:
+        parser.add_argument("--step", type=whole, help="the step (default: the newest version)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def open_log(options: argparse.Namespace) -> VersionLog:
+    try:
+        log = VersionLog(options.path)
+    except (ValueError, ImportError) as error:
+        raise CheckpointError(f"cannot open {options.path!r}: {error}") from error
+    if next(log.newest_first(), None) is None:
+        raise CheckpointError(f"{log} has no versions. Check the path.")
+    return log
+
+
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """Yields `show(name, done, total)`. The bars go to standard error, if that is a terminal."""
+def progress_bars() -> Iterator[Show]:
+    """The bars go to standard error, if that is a terminal."""
     console = Console(stderr=True)
     tasks: dict[str, TaskID] = {}
     with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bars:
@@ -32,5 +65,30 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
         yield show
 
 
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_table(headings: str, rows: Iterable[Iterable[Any]]) -> None:
+    """Headings are split at "|". One that starts with ">" is over figures."""
+    columns = [
+        Column(text.lstrip(">"), justify="right" if text[0] == ">" else "left", overflow="fold")
+        for text in headings.split("|")
+    ]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else cell) for cell in row))
+    console = Console()
+    console.width = console.width if console.is_terminal else 500  # A pipe gets whole lines.
+    console.print(table)
+
+
 def size(nbytes: int) -> str:
     return decimal(nbytes)
+
+
+def age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 import torchdelta as td
 from torchdelta.demo.launch import reports_of
 from torchdelta.demo.logs import Interactions, LogError
-from torchdelta.demo.train import BATCH_SIZE, Recommender
+from torchdelta.demo.train import BATCH_SIZE
 from torchdelta.demo.trainer import Job
 
 Progress = Callable[[str, int, int], None]
@@ -41,6 +41,7 @@ class Outcome:
     killed_at: int
     resumed_from: int | None
     resumed_exactly: bool
+    evictions: int
     served_step: int | None
     auc: float | None
     delta_bytes: int | None
@@ -56,6 +57,8 @@ def run_demo(
     directory: Path | None,
     ranks: int,
     every: int,
+    table: str,
+    dtype: str | None,
     progress: Progress,
 ) -> Outcome:
     split = log.rows - math.ceil(log.rows / 10)
@@ -72,24 +75,24 @@ def run_demo(
         return reports
 
     with tempfile.TemporaryDirectory() as scratch, _workplace(directory) as home:
-        columns: dict[str, NDArray[Any]] = {
-            "users": log.users,
-            "items": log.items,
-            "labels": labels,
-        }
-        data = f"{scratch}/ratings.safetensors"
+        users, items = log.users, log.items
+        if table != "plain":
+            users, items = log.raw_users[users], log.raw_items[items]
+        columns: dict[str, NDArray[Any]] = {"users": users, "items": items, "labels": labels}
+        data, sizes = f"{scratch}/ratings.safetensors", (log.num_users, log.num_items)
         safetensors.numpy.save_file({name: c[:split] for name, c in columns.items()}, data)
-        job = Job(data, log.num_users, log.num_items, str(home), every, ranks)
-        *_, reference = run("uninterrupted", replace(job, directory=scratch))
+        job = Job(data, table, *sizes, str(home), f"{scratch}/resumed", every, ranks, dtype)
+        replica = replace(job, databases=f"{scratch}/replica").model().eval()
+        undisturbed = replace(job, directory=scratch, databases=f"{scratch}/undisturbed")
+        *_, reference = run("uninterrupted", undisturbed)
         killed = run("killed midway", replace(job, halt_at=(steps + 1) // 2))
         survivors = td.list_versions(home / "checkpoints")
         *resumed, result = run("resumed", job)
         versions = td.list_versions(home / "checkpoints")
-        replica = Recommender(log.num_users, log.num_items).eval()
         served_step = td.Subscriber(home / "published", replica).poll()
+        with torch.no_grad():
+            scores = replica(torch.from_numpy(users[split:]), torch.from_numpy(items[split:]))
 
-    with torch.no_grad():
-        scores = replica(torch.from_numpy(log.users[split:]), torch.from_numpy(log.items[split:]))
     deltas = [version for version in versions if version.kind == "delta"]
     stalls = {report["step"]: report["stall"] for report in killed + resumed if report["stall"]}
     return Outcome(
@@ -100,6 +103,7 @@ def run_demo(
         killed_at=killed[-1]["step"],
         resumed_from=survivors[-1].step if survivors else None,
         resumed_exactly=result["digest"] == reference["digest"],
+        evictions=reference["evictions"],
         served_step=served_step,
         auc=auc(scores.numpy(), labels[split:]),
         delta_bytes=statistics.median_low(v.nbytes for v in deltas) if deltas else None,

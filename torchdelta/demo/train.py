@@ -18,19 +18,23 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import torchdelta as td
 from torchdelta.demo.logs import synthetic_log
 
-BATCH_SIZE = 256
+BATCH_SIZE, WIDTH, LEARNING_RATE = 256, 17, 0.05
+
+
+def plain_table(rows: int) -> nn.Embedding:
+    table = nn.Embedding(rows, WIDTH, sparse=True)
+    nn.init.normal_(table.weight, std=0.01)
+    return table
 
 
 class Recommender(nn.Module):
-    """Matrix factorisation. A row's last number is its bias."""
+    """Matrix factorisation, over tables or their sizes. A row's last number is its bias."""
 
-    def __init__(self, users: int, items: int, width: int = 16) -> None:
+    def __init__(self, users: nn.Module | int, items: nn.Module | int) -> None:
         super().__init__()
-        self.users = nn.Embedding(users, width + 1, sparse=True)
-        self.items = nn.Embedding(items, width + 1, sparse=True)
+        self.users = plain_table(users) if isinstance(users, int) else users
+        self.items = plain_table(items) if isinstance(items, int) else items
         self.bias = nn.Parameter(torch.zeros(1))
-        for table in (self.users, self.items):
-            nn.init.normal_(table.weight, std=0.01)
 
     def forward(self, user: torch.Tensor, item: torch.Tensor) -> torch.Tensor:
         u, i = self.users(user), self.items(item)
@@ -43,6 +47,7 @@ def train(
     ratings: TensorDataset,
     directory: Path,
     every: int,
+    dtype: str | None = None,
     more_hooks: Sequence[Callable[[td.Boundary], object]] = (),
 ) -> None:
     """One pass over (user, item, label) in time order, going on from any checkpoint there is."""
@@ -55,7 +60,7 @@ def train(
 
     tracker = td.DeltaTracker(model, optimizer, ids=lambda b: {"users": b[0], "items": b[1]})
     checkpoints = td.DeltaCheckpointing(directory / "checkpoints", tracker, every=every)
-    publisher = td.DeltaPublish(directory / "published", tracker, every=every)
+    publisher = td.DeltaPublish(directory / "published", tracker, every=every, dtype=dtype)
     hooks: list[Callable[[td.Boundary], object]] = [checkpoints, publisher, *more_hooks]
 
     with td.FullSync(loader, timeout=60, tracker=tracker, hooks=hooks) as batches:
@@ -74,7 +79,13 @@ def main() -> None:
     ratings = TensorDataset(*map(torch.from_numpy, (log.users, log.items, log.labels())))
     torch.manual_seed(0)
     model = Recommender(log.num_users, log.num_items)
-    train(model, torch.optim.Adagrad(model.parameters(), lr=0.05), ratings, Path("runs"), every=5)
+    train(
+        model,
+        torch.optim.Adagrad(model.parameters(), lr=LEARNING_RATE),
+        ratings,
+        Path("runs"),
+        every=5,
+    )
     print(td.list_versions("runs/checkpoints")[-1])
 
 

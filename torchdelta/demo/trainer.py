@@ -15,12 +15,18 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import xxhash
+from torch import nn
 from torch.utils.data import TensorDataset
 
 import torchdelta as td
-from torchdelta.demo.train import Recommender, train
+from torchdelta.comm import Channel, Team
+from torchdelta.demo.train import BATCH_SIZE, LEARNING_RATE, WIDTH, Recommender, train
 from torchdelta.pipeline import Stage
 from torchdelta.storage.tensors import raw_bytes
+
+TABLES = ("plain", "zch", "kv")
+
+_INIT_RANGE = 0.017  # As wide as the plain tables' deviation of 0.01.
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,29 @@ class Job:
     """One run of all ranks. At `halt_at` they stand still, to be killed."""
 
     data: str
+    table: str
     users: int
     items: int
     directory: str
+    databases: str
     every: int
     ranks: int
+    dtype: str | None
     halt_at: int | None = None
+
+    def model(self) -> Recommender:
+        return Recommender(self._table("users", self.users), self._table("items", self.items))
+
+    def _table(self, name: str, ids: int) -> nn.Module | int:
+        options: dict[str, Any] = {"init_range": _INIT_RANGE}
+        if self.table == "zch":
+            # Room for half the ids, so that it must evict, and in each bucket for a whole step.
+            rows = max(ids // 2, BATCH_SIZE * self.ranks**2)
+            return td.ZchEmbedding(rows, WIDTH, num_buckets=self.ranks, **options)
+        if self.table == "kv":
+            options |= {"cache_rows": ids // 10 + 1, "lr": LEARNING_RATE / 2}
+            return td.KVEmbedding(Path(self.databases, name), WIDTH, **options)
+        return ids
 
 
 class Watcher(td.Hook):
@@ -61,23 +84,45 @@ def run(job: Job, rank: int, rendezvous: str) -> None:
     data = safetensors.torch.load_file(job.data)
     ratings = TensorDataset(data["users"], data["items"], data["labels"])
     torch.manual_seed(0)
-    model = Recommender(job.users, job.items)
-    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05)
-    train(model, optimizer, ratings, Path(job.directory), job.every, [Watcher(job.halt_at)])
-    if rank == 0:
-        digest = xxhash.xxh3_128()
-        for parameter in model.parameters():
-            for tensor in (parameter, *dict(sorted(optimizer.state[parameter].items())).values()):
-                digest.update(raw_bytes(tensor))
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        _report(digest=digest.hexdigest(), **_time_full_save(state, Path(job.directory)))
+    model = td.shard(job.model())
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=LEARNING_RATE)
+    train(
+        model, optimizer, ratings, Path(job.directory), job.every, job.dtype, [Watcher(job.halt_at)]
+    )
+
+    state, digest = _whole_state(model, optimizer), xxhash.xxh3_128()
+    for name in sorted(state):
+        digest.update(raw_bytes(state[name]))
+    saves = rank == 0 or job.table != "plain"  # Every rank has a share of a keyed table.
+    full = _time_full_save(state, Path(job.directory, f"full-{rank}.tmp")) if saves else (0, 0.0)
+    evictions = sum(
+        t.stats()["evictions"] for t in model.children() if isinstance(t, td.ZchEmbedding)
+    )
+    channel = Channel(Team.of(None), "demo", step=0, timeout=60)
+    own = [digest.hexdigest(), *full, evictions]
+    digests, sizes, stalls, evicted = zip(
+        *channel.exchange("", own, list, step=0, timeout=60), strict=True
+    )
+    _report(digest=digests, full_bytes=sum(sizes), full_stall=max(stalls), evictions=sum(evicted))
     if job.ranks > 1:
         dist.destroy_process_group()
 
 
-def _time_full_save(state: dict[str, Any], directory: Path) -> dict[str, float]:
+def _whole_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
+    state = dict(model.state_dict())
+    for name, parameter in model.named_parameters():
+        state |= {f"{name}/{key}": value for key, value in optimizer.state[parameter].items()}
+    for name, table in model.named_children():
+        if isinstance(table, td.KVEmbedding):
+            with table.create_checkpoint() as handle:
+                state[f"{name}.ids"] = td.KVTensor(handle).ids()
+            state[f"{name}.records"] = table.read_records(state[f"{name}.ids"])
+    return state
+
+
+def _time_full_save(state: dict[str, torch.Tensor], path: Path) -> tuple[int, float]:
     """The peer that deltas are measured against, made as durable as they are."""
-    path, seconds = directory / "full-save.tmp", []
+    seconds = []
     for _ in range(5):
         began = time.perf_counter()
         with path.open("wb") as file:
@@ -87,7 +132,7 @@ def _time_full_save(state: dict[str, Any], directory: Path) -> dict[str, float]:
         seconds.append(time.perf_counter() - began)
         size = path.stat().st_size
         path.unlink()
-    return {"full_bytes": size, "full_stall": statistics.median(seconds)}
+    return size, statistics.median(seconds)
 
 
 def _report(**fields: Any) -> None:

@@ -80,6 +80,10 @@ class Database:
         ids = np.frombuffer(b"".join(found), ">i8").astype(np.int64) ^ _SIGN
         return ids, self._records(found.values())
 
+    def estimated_rows(self) -> int:
+        with self._reporting("read"):
+            return int(self._db.property_int_value("rocksdb.estimate-num-keys") or 0)
+
     def clear(self) -> None:
         with self._reporting("cleared"):
             self._db.delete_range(_FIRST_KEY, _BEYOND_KEYS, self._unlogged)

@@ -67,6 +67,7 @@ class KVTable(KeyedTable):
         )
         self.register_buffer("learning_rate", torch.zeros((), dtype=torch.float64, device="cpu"))
         self.lr = lr
+        self.version = 0  # Counts the writes that call no hooks, so that a tracker can notice them.
         self._start_unopened()
         if not _is_one_of_several_ranks():  # Those would all lock one database, before td.shard.
             self._open()
@@ -84,17 +85,28 @@ class KVTable(KeyedTable):
     def layout(self) -> dict[str, Any]:
         return {"embedding_dim": self.embedding_dim, "optimizer": self.optimizer, "seed": self.seed}
 
+    @property
+    def approximate_rows(self) -> int:
+        with self._lock:
+            return max(len(self._open()), self._open().database.estimated_rows())
+
     def read_records(self, ids: torch.Tensor) -> torch.Tensor:
         """A row for each id: its embedding, then its optimizer state. Raises for an unknown id."""
+        found, records = self.find_records(ids)
+        if len(found) < ids.numel():
+            raise TorchDeltaError(
+                f"Id {ids[~torch.isin(ids, found)][0]} has no row in "
+                f"{self._directory(self._router)}. Only ids that this rank owns, and has trained "
+                "on or been given, have records."
+            )
+        return records
+
+    def find_records(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those of the ids that have a row on this rank, and their records."""
         flat = inputs.flat_ids(ids)
         with self._lock:
             records, found = self._open().get(flat, keep=False)
-        if not found.all():
-            raise TorchDeltaError(
-                f"Id {flat[~found][0]} has no row in {self._directory(self._router)}. Only ids "
-                "that this rank owns, and has trained on or been given, have records."
-            )
-        return torch.from_numpy(records)
+        return torch.from_numpy(flat[found]), torch.from_numpy(records[found])
 
     def write_records(self, ids: torch.Tensor, records: torch.Tensor) -> None:
         """Sets distinct ids' records, calling no hooks. Embeddings alone get the initial state."""
@@ -109,11 +121,13 @@ class KVTable(KeyedTable):
         whole = np.zeros((len(flat), self.record_width), np.float32)
         whole[:, : records.shape[1]] = records.detach().to("cpu", torch.float32).numpy()
         with self._lock:
+            self.version += 1
             self._open().put(flat, whole)
 
     def clear(self) -> None:
         """Deletes all of this rank's rows, calling no hooks. Handles keep theirs."""
         with self._lock:
+            self.version += 1
             self._open().clear()
 
     def prefetch(self, ids: torch.Tensor) -> None:
@@ -148,6 +162,16 @@ class KVTable(KeyedTable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_unopened()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """`td.load_state_dict` and `torchdelta export` give the rows too, as two more keys."""
+        ids, records = (state_dict.pop(prefix + key, None) for key in ("ids", "records"))
+        if ids is not None and records is not None:
+            self.write_records(ids[:0], records[:0])  # Refuses another width while all is there.
+            self.clear()
+            own = self.owns(ids)
+            self.write_records(ids[own], records[own])
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _start_unopened(self) -> None:
         self._lock = threading.RLock()

@@ -59,7 +59,8 @@ class Controller(placement.Shared):
         self.crew, self.tracker = crew, tracker
         self.pauses, self.runner = Pauses(crew), HookRunner(hooks, crew)
         self.position, self.rewinds = Position(), 0
-        self._supply, self._auto_boundary = Supply(crew, prefetch), auto_boundary
+        warm = tracker.prefetch if tracker and prefetch else None
+        self._supply, self._auto_boundary = Supply(crew, prefetch, warm), auto_boundary
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
         self._loop: int | None = None  # The id of the live Batches, which we must not keep alive.

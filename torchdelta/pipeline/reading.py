@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -31,7 +32,12 @@ _CURE = (
 )
 
 
-def read_pass(source: Any, position: Position, resumed: rng.RngState | None) -> Reader:
+def read_pass(
+    source: Any,
+    position: Position,
+    resumed: rng.RngState | None,
+    warm: Callable[[Any], None] | None,
+) -> Reader:
     """The pass that follows `position`. `resumed` is the saved RNG, if the position was loaded."""
     generators = rng.generators_of(source)
     bookmark = position.bookmark if resumed else None
@@ -61,6 +67,9 @@ def read_pass(source: Any, position: Position, resumed: rng.RngState | None) -> 
             last = fingerprint(batch, last)
             first = last if offset == 1 else first
         states = tuple(generator.get_state() for generator in generators)
+        if warm:
+            with suppress(Exception):  # It is a hint. A bad batch is refused at its own step.
+                warm(batch)
         yield batch, Bookmark(offset, start, stateful, state, first, last, states)
 
 

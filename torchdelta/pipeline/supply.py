@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -24,12 +24,13 @@ _LINGER = 0.05
 
 
 class Supply:
-    def __init__(self, crew: Crew, prefetch: int) -> None:
+    def __init__(self, crew: Crew, prefetch: int, warm: Callable[[Any], None] | None) -> None:
         self.current: Pass | None = None
         self.source: Any = None
         self.data_wait = self.peer_wait = 0.0
         self.dropped = 0
         self._crew, self._board, self._prefetch = crew, crew.board, prefetch
+        self._warm = warm
         self._probe = RaceProbe(enabled=prefetch > 0)
         self._last_taken: Bookmark | None = None
         self._resumed_at: Bookmark | None = None
@@ -42,7 +43,7 @@ class Supply:
 
     def open(self, source: Any, position: Position, resumed: rng.RngState | None) -> None:
         self._crew.start()
-        step, reader = position.step, read_pass(source, position, resumed)
+        step, reader = position.step, read_pass(source, position, resumed, self._warm)
         self.source = source
         self._from_start = not resumed or position.phase is Phase.BEFORE
         self._from_start &= position.phase is not Phase.ENDED

@@ -66,7 +66,7 @@ class PublishRecorder(Recorder):
             rows, self._compared = {}, set()  # The tracker counts from when it was built.
         # A table that is dirty all over every time, as under Adam, is compared only once.
         self._compared -= rows.keys()
-        tables = {name: entry for name, entry in entries.items() if entry.tables}
+        tables = {name: e for name, e in entries.items() if e.tables and not e.records}
         unknown = self._patchable(tables, tables) - rows.keys() - self._compared
         if not meeting.agree(bool(unknown), any):
             return rows

@@ -173,7 +173,7 @@ class Subscriber:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
-            load = ModelLoad(chain, self._model)
+            load = ModelLoad(chain, self._model, for_serving=True)
             if chain.route.is_short_cut and chain.route.patch_bytes <= _DECODED_AHEAD_BYTES:
                 chain.decode_ahead()
             with self._gate.writing():

@@ -5,53 +5,32 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from torchdelta.storage import tagged
-from torchdelta.storage.codecs import LOSSLESS, Codec, Parts
+from torchdelta.storage.codecs import LOSSLESS, Parts
+from torchdelta.storage.layers import Layer, fits
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import File, Manifest, Piece
+from torchdelta.storage.manifest import Manifest, Piece
 from torchdelta.storage.route import Route, VersionKey
 from torchdelta.storage.tensors import Shard, Spec, blank, raw_bytes
 
 STATE_ENTRY = "state"
 BLOCK_BYTES = 32 << 20
 
+_WRITTEN_AT_ONCE = 1 << 14
+_LEAST_ID, _GREATEST_ID = -(1 << 63), (1 << 63) - 1
 
-class _Layer(NamedTuple):
-    """A piece, with its tensors at hand."""
 
-    piece: Piece
-    ids: torch.Tensor | None
-    parts: Parts
-    codec: Codec
+class Sink(Protocol):
+    """Where the rows of a keyed tensor go."""
 
-    def copy_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
-        """Writes what falls within `target`, which is the block at `corner` of the tensor."""
-        if not target.dim():
-            target.copy_(self.parts[""])
-            return
-        ours, theirs = [], []
-        for first, size, start, extent in zip(
-            self.piece.offset, self.piece.shape, corner, target.shape, strict=True
-        ):
-            begin, end = max(first, start), min(first + size, start + extent)
-            ours.append(slice(begin - first, max(begin, end) - first))
-            theirs.append(slice(begin - start, max(begin, end) - start))
-        if self.ids is not None:
-            bounds = self.ids.numpy().searchsorted([corner[0], corner[0] + len(target)])
-            ours[0], theirs[0] = slice(*bounds.tolist()), slice(None)
-        if any(part.start == part.stop for part in ours):
-            return
-        rows = self.codec.decode({k: part[ours[0]] for k, part in self.parts.items()}, target.dtype)
-        rows, target = rows[(slice(None), *ours[1:])], target[tuple(theirs)]
-        if self.ids is None:
-            target.copy_(rows)
-        else:
-            ids = (self.ids[ours[0]] - corner[0]).to(target.device)
-            target.index_copy_(0, ids, rows.to(target.device))
+    def clear(self) -> None: ...
+
+    def write(self, ids: torch.Tensor, records: torch.Tensor) -> None: ...
 
 
 class Chain:
@@ -83,20 +62,29 @@ class Chain:
         if not own:
             raise self.route.unusable(f"it has no state for rank {rank}")
         self._own = log.load(own[0])
-        self._held: list[list[_Layer] | None] = []
-        for file in self.route.files:
-            layers = self._layers(file, log.load(file))
-            self._held.append(layers if pinned or not log.directory.is_local else None)
+        self._held: list[list[Layer] | None] = []
+        self._id_spans: dict[tuple[int, str], tuple[int, int]] = {}
+        for index, file in enumerate(self.route.files):
+            entries = log.load(file)
+            for piece in file.pieces:
+                if not fits(piece, entries, manifest):
+                    raise self.route.unusable(f"{file.path} does not fit {piece.tensor}")
+                if piece.ids and len(ids := entries[piece.ids]):
+                    self._id_spans[index, piece.ids] = int(ids[0]), int(ids[-1])
+            is_held = pinned or not log.directory.is_local
+            self._held.append(
+                [Layer.of(p, entries, manifest) for p in file.pieces] if is_held else None
+            )
 
     def state(self, shared: Mapping[str, torch.Tensor], *parts: str) -> dict[str, Any]:
-        """The rank's state, or the named parts of it, built around the tensors in `shared`."""
+        """The named parts of the rank's state, built around the tensors in `shared`."""
 
         def fetch(name: str) -> torch.Tensor:
             return self._own[name].clone() if name in self._own else shared[name]
 
         try:
             state = json.loads(bytes(raw_bytes(self._own[STATE_ENTRY])))
-            return {part: tagged.decode(state[part], fetch) for part in parts or state}
+            return {part: tagged.decode(state[part], fetch) for part in parts}
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             raise self.route.unusable(f"its state cannot be decoded ({error!r})") from error
 
@@ -106,63 +94,104 @@ class Chain:
             for index, (piece, ids, parts, codec) in enumerate(layers):
                 if ids is not None:
                     rows = codec.decode(parts, self.specs[piece.tensor].dtype)
-                    layers[index] = _Layer(piece, ids, {"": rows}, LOSSLESS)
+                    layers[index] = Layer(piece, ids, {"": rows}, LOSSLESS)
 
     @torch.no_grad()
-    def fill(self, targets: Mapping[str, Sequence[Shard]]) -> None:
-        """Copies the stored values into `targets`, and lets go of each file once it is read."""
+    def fill(self, targets: Mapping[str, Sequence[Shard]], sinks: Mapping[str, Sink]) -> None:
+        """Copies the stored values in, and lets go of each file once it is read."""
+        for name in sinks.keys() & self.route.replaced:
+            sinks[name].clear()
         for index in range(len(self._held)):
             for layer in self._open(index):
-                for shard in targets[layer.piece.tensor]:
+                name = layer.piece.tensor
+                for shard in targets.get(name, ()):
                     layer.copy_into(*shard)
+                if name in sinks and layer.ids is not None:
+                    for start in range(0, len(layer.ids), _WRITTEN_AT_ONCE):
+                        some = slice(start, start + _WRITTEN_AT_ONCE)
+                        records = layer.codec.decode(layer.rows(some), self.specs[name].dtype)
+                        sinks[name].write(layer.ids[some], records)
             self._held[index] = None
 
-    def rows_written(self, name: str) -> torch.Tensor | None:
-        """The rows of a tensor that `fill` is to write, or None if it writes whole blocks."""
+    def rows_written(self, names: set[str]) -> torch.Tensor | None:
+        """The rows of those tensors that `fill` is to write, or None if it writes whole blocks."""
         found = [torch.empty(0, dtype=torch.int64, device="cpu")]
-        for index in range(len(self._held)):
-            for layer in self._open(index):
-                if layer.piece.tensor == name:
-                    if layer.ids is None:
-                        return None
-                    found.append(layer.ids)
+        for layer in (layer for name in names for layer in self._layers(name)):
+            if layer.ids is None:
+                return None
+            found.append(layer.ids)
         return torch.cat(found).unique()
 
-    def read(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """Some rows of a shared tensor, or all of a scalar."""
-        parts = self.read_encoded(name, start, stop)
-        return self.manifest.codec(name).decode(parts, self.specs[name].dtype)
+    def blocks(self, name: str, *others: Chain) -> Iterator[tuple[int, int]]:
+        """Ranges of rows, or of raw ids, that are small enough to read at once from all chains."""
+        spec = self.specs[name]
+        if name not in self.manifest.keyed:
+            return row_blocks(spec)
+        chains, rows = (self, *others), BLOCK_BYTES // (8 + spec.shape[1] * spec.dtype.itemsize)
+        count = sum(p.tensor == name for c in chains for f in c.route.files for p in f.pieces) or 1
+        # Between `count` marks there are at most twice `count` strides of ids.
+        stride = max(1, rows // (2 * count))
+        marks = [
+            layer.ids[::stride].numpy().copy()
+            for chain in chains
+            for layer in chain._layers(name)
+            if layer.ids is not None
+        ]
+        starts = np.sort(np.concatenate([np.empty(0, np.int64), *marks]))[count::count].tolist()
+        starts = sorted({_LEAST_ID, *starts})
+        return zip(starts, [*starts[1:], _GREATEST_ID + 1], strict=True)
 
-    def read_encoded(self, name: str, start: int, stop: int) -> Parts:
+    def read(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids and values of the rows in one of `blocks`. A scalar counts as row 0."""
+        ids, parts = self.read_encoded(name, start, stop)
+        return ids, self.manifest.codec(name).decode(parts, self.specs[name].dtype)
+
+    def read_encoded(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
         """The same as they are stored, since encoding them again could change them."""
-        dtype, shape = self.specs[name]
-        layout = self.manifest.codec(name).layout(Spec(dtype, shape and (stop - start, *shape[1:])))
+        (dtype, shape), is_keyed = self.specs[name], name in self.manifest.keyed
+        rows = 0 if is_keyed else stop - start
+        layout = self.manifest.codec(name).layout(Spec(dtype, shape and (rows, *shape[1:])))
         blocks = {suffix: blank(spec) for suffix, spec in layout.items()}
-        for index, file in enumerate(self.route.files):
-            if any(piece.tensor == name and _may_hold(piece, start, stop) for piece in file.pieces):
-                for piece, ids, parts, _ in self._open(index):
-                    for suffix, part in parts.items() if piece.tensor == name else ():
-                        plain = _Layer(replace(piece, shape=part.shape), ids, {"": part}, LOSSLESS)
-                        plain.copy_into(blocks[suffix], (start, *[0] * (len(shape) - 1)))
-        return blocks
+        if is_keyed:
+            return self._newest_records(name, start, stop, blocks)
+        for piece, ids, parts, _ in self._layers(name, start, stop):
+            for suffix, part in parts.items():
+                plain = Layer(replace(piece, shape=tuple(part.shape)), ids, {"": part}, LOSSLESS)
+                plain.copy_into(blocks[suffix], (start, *[0] * (len(shape) - 1)))
+        return torch.arange(start, stop, device="cpu"), blocks
 
-    def _open(self, index: int) -> list[_Layer]:
-        file = self.route.files[index]
-        return self._held[index] or self._layers(
-            file, self.log.load(file, check=False), check=False
-        )
+    def _newest_records(
+        self, name: str, start: int, stop: int, empty: Parts
+    ) -> tuple[torch.Tensor, Parts]:
+        found = [(torch.empty(0, dtype=torch.int64, device="cpu"), empty)]
+        for layer in self._layers(name, start, stop):
+            assert layer.ids is not None
+            some = layer.between(start, stop - 1)
+            found.insert(0, (layer.ids[some], layer.rows(some)))
+        ids, newest = np.unique(torch.cat([ids for ids, _ in found]).numpy(), return_index=True)
+        parts = {suffix: torch.cat([p[suffix] for _, p in found])[newest] for suffix in empty}
+        return torch.from_numpy(ids), parts
 
     def _layers(
-        self, file: File, entries: Mapping[str, torch.Tensor], *, check: bool = True
-    ) -> list[_Layer]:
-        layers = []
-        for piece in file.pieces:
-            spec, codec = self.specs[piece.tensor], self.manifest.codec(piece.tensor)
-            if check and not fits(piece, entries, spec, codec):
-                raise self.route.unusable(f"{file.path} does not fit {piece.tensor}")
-            parts = {suffix: entries[piece.key + suffix] for suffix in codec.layout(spec)}
-            layers.append(_Layer(piece, entries[piece.ids] if piece.ids else None, parts, codec))
-        return layers
+        self, name: str, start: int = _LEAST_ID, stop: int = _GREATEST_ID + 1
+    ) -> Iterator[Layer]:
+        """Oldest first, from the files that may have some of those rows."""
+        for index, file in enumerate(self.route.files):
+            spans = (self._span(index, piece) for piece in file.pieces if piece.tensor == name)
+            if any(first < stop and start <= last for first, last in spans):
+                yield from (layer for layer in self._open(index) if layer.piece.tensor == name)
+
+    def _span(self, index: int, piece: Piece) -> tuple[int, int]:
+        if piece.ids:
+            return self._id_spans.get((index, piece.ids), (0, 0))
+        return (piece.offset[0], piece.offset[0] + piece.shape[0] - 1) if piece.shape else (0, 0)
+
+    def _open(self, index: int) -> list[Layer]:
+        if (held := self._held[index]) is not None:
+            return held
+        file = self.route.files[index]
+        entries = self.log.load(file, check=False)
+        return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
 
 
 def row_blocks(spec: Spec, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
@@ -171,30 +200,3 @@ def row_blocks(spec: Spec, start: int = 0, stop: int | None = None) -> Iterator[
     stop = rows if stop is None else stop
     step = max(1, BLOCK_BYTES * rows // max(1, spec.nbytes))
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
-
-
-def fits(piece: Piece, entries: Mapping[str, torch.Tensor], spec: Spec, codec: Codec) -> bool:
-    """Whether a file's `entries` hold what `piece` says, within the bounds of its tensor."""
-    if not len(piece.offset) == len(piece.shape) == len(spec.shape):
-        return False
-    if any(a + n > size for a, n, size in zip(piece.offset, piece.shape, spec.shape, strict=True)):
-        return False
-    for suffix, expected in codec.layout(Spec(spec.dtype, piece.shape)).items():
-        part = entries.get(piece.key + suffix)
-        if part is None or Spec.of(part) != expected:
-            return False
-    if piece.ids is None:
-        return True
-    listed = entries.get(piece.ids)
-    if listed is None or not piece.shape or Spec.of(listed) != (torch.int64, piece.shape[:1]):
-        return False
-    ids = listed.numpy()
-    return not len(ids) or bool(
-        ids[0] >= 0 and ids[-1] < spec.shape[0] and (ids[1:] > ids[:-1]).all()
-    )
-
-
-def _may_hold(piece: Piece, start: int, stop: int) -> bool:
-    if piece.ids or not piece.shape:
-        return True
-    return piece.offset[0] < stop and start < piece.offset[0] + piece.shape[0]

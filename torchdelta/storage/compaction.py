@@ -7,17 +7,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torchdelta.errors import CheckpointError
-from torchdelta.storage.chain import Chain, row_blocks
+from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import VersionLog, manifest_name
 from torchdelta.storage.manifest import File, Manifest, Piece
 from torchdelta.storage.retention import COMPACT
-from torchdelta.storage.tensors import Spec
+
+
+def needs_compacting(manifest: Manifest) -> bool:
+    """False for a version that is one copy of each tensor already."""
+    if manifest.foundation is not None:
+        return any(file.inherited for file in manifest.foundation)
+    return not manifest.whole.issuperset(manifest.tensors)
 
 
 def bytes_to_compact(manifest: Manifest) -> int:
-    """Zero for a version that is one copy of each tensor already."""
-    if manifest.foundation is not None and not any(file.inherited for file in manifest.foundation):
-        return 0
+    """Without keyed tables, whose size no manifest has."""
     return sum(
         part.nbytes
         for name, spec in manifest.tensors.items()
@@ -26,19 +30,23 @@ def bytes_to_compact(manifest: Manifest) -> int:
     )
 
 
-def compact(log: VersionLog, manifest: Manifest, advance: Callable[[int], None]) -> None:
-    """`advance` is told the bytes of each file written."""
+def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]) -> int:
+    """Returns the bytes written, which `progress` is told of as they grow."""
     chain = Chain(log, manifest, wanted=lambda name: name not in manifest.whole, pinned=False)
     number, attempt = manifest.number, secrets.token_hex(8)
     files: list[File] = []
+    written = 0
     try:
-        for name, spec in chain.specs.items():
-            for start, stop in row_blocks(spec):
-                parts = chain.read_encoded(name, start, stop)
+        for name, (_, shape) in chain.specs.items():
+            for start, stop in chain.blocks(name):
+                ids, parts = chain.read_encoded(name, start, stop)
                 entries = {name + suffix: part for suffix, part in parts.items()}
+                piece = Piece(name, (start, *[0] * (len(shape) - 1)), (len(ids), *shape[1:]))
+                if name in manifest.keyed:
+                    entries["ids"], piece = ids, replace(piece, offset=(0, 0), ids="ids")
                 file = log.write(number, attempt, 0, f"{COMPACT}{len(files)}", entries)
-                files.append(replace(file, pieces=(_block(name, spec, start, stop),)))
-                advance(file.nbytes)
+                files.append(replace(file, pieces=(piece,)))
+                progress(written := written + file.nbytes)
         compacted = replace(manifest, foundation=tuple(files))
         _check_still_there(log, compacted)
     except BaseException:
@@ -50,10 +58,7 @@ def compact(log: VersionLog, manifest: Manifest, advance: Callable[[int], None])
     except CheckpointError:
         log.directory.remove(manifest_name(number))  # We brought back what was being deleted.
         raise
-
-
-def _block(name: str, spec: Spec, start: int, stop: int) -> Piece:
-    return Piece(name, (start, *[0] * (len(spec.shape) - 1)), (stop - start, *spec.shape[1:]))
+    return written
 
 
 def _check_still_there(log: VersionLog, manifest: Manifest) -> None:

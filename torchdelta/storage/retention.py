@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from torchdelta.storage.log import VersionLog, manifest_name
@@ -58,11 +58,13 @@ class Retention:
         self._needs = {number: self._needs[number] for number in needed}
         return Garbage([number for number in reversed(committed) if number not in needed], files)
 
-    def delete(self, garbage: Garbage) -> None:
+    def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> None:
         for number in garbage.versions:
             self._log.directory.remove(manifest_name(number), durable=True)
-        for number, paths in garbage.files.items():
+        for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)
+            if progress:
+                progress(done, len(garbage.files))
 
     def _copy_under_way(
         self, listed: dict[int, list[str]], committed: list[int], taken_over_at: int

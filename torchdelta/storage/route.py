@@ -31,6 +31,8 @@ class Route:
     ) -> None:
         self.files: list[File] = []
         self.depth = 0  # Deltas since the base.
+        self.patch_bytes = 0  # Of the rows and ids laid over whole copies, before any encoding.
+        self.replaced: set[str] = set()  # The tensors of which the reader keeps nothing.
         self._log, self._manifest, self._unfinished = log, manifest, set(names)
         short_cut = since and self._short_cut(since)
         self.is_short_cut = bool(short_cut)
@@ -44,19 +46,6 @@ class Route:
         if self._unfinished and not short_cut:
             raise self.unusable(f"no version holds the whole of {min(self._unfinished)}")
         self.files.reverse()
-
-    @property
-    def patch_bytes(self) -> int:
-        """The bytes, before any encoding, of the rows and ids that are laid over whole copies."""
-        total = 0
-        for file in self.files:
-            patches = [piece for piece in file.pieces if piece.ids and piece.shape]
-            total += 8 * sum({piece.ids: piece.shape[0] for piece in patches}.values())
-            for piece in patches:
-                total += (
-                    math.prod(piece.shape) * self._manifest.tensors[piece.tensor].dtype.itemsize
-                )
-        return total
 
     def unusable(self, reason: str) -> CheckpointError:
         return CheckpointError(
@@ -93,9 +82,15 @@ class Route:
                 self.files.append(replace(file, pieces=pieces))
                 for piece in pieces:
                     covered[piece.tensor] += 0 if piece.ids else math.prod(piece.shape)
+                patches = [p for p in pieces if p.ids and (file.inherited or p.tensor not in whole)]
+                self.patch_bytes += 8 * sum({p.ids: sum(p.shape[:1]) for p in patches}.values())
+                for piece in patches:
+                    itemsize = version.tensors[piece.tensor].dtype.itemsize
+                    self.patch_bytes += math.prod(piece.shape) * itemsize
         for name in whole:
             if covered[name] < math.prod(version.tensors[name].shape):
                 raise self.unusable(f"version {version.number} lacks part of {name}")
+        self.replaced |= whole
         self._unfinished = self._unfinished - whole
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchdelta.errors import CheckpointError
-from torchdelta.storage.chain import fits
+from torchdelta.storage.layers import fits
 from torchdelta.storage.log import VersionLog, manifest_name
 from torchdelta.storage.manifest import File, Manifest
 
@@ -78,8 +78,7 @@ class Verification:
             try:
                 entries = self._log.load(file)
                 for piece in file.pieces:
-                    spec, codec = manifest.tensors.get(piece.tensor), manifest.codec(piece.tensor)
-                    if spec is None or not fits(piece, entries, spec, codec):
+                    if not fits(piece, entries, manifest):
                         where = self._log.directory.path(file.path)
                         raise CheckpointError(f"{where} does not fit {piece.tensor}.")
             except CheckpointError as error:

@@ -14,6 +14,8 @@ from torchdelta.tables.names import plain_name
 # until then no model can hold one of its modules.
 _ADAPTERS = [
     ("torch.nn", "torchdelta.tables.torch_nn", "TorchTable"),
+    ("torchdelta.embeddings", "torchdelta.tables.keyed", "ZchAdapter"),
+    ("torchdelta.embeddings", "torchdelta.tables.keyed", "KVAdapter"),
 ]
 
 

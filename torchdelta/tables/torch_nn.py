@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdelta.tables.base import Table
+from torchdelta.tables.base import RowTable
 
 
-class TorchTable(Table):
+class TorchTable(RowTable):
     module: nn.Embedding | nn.EmbeddingBag
 
     @classmethod

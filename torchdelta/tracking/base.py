@@ -42,8 +42,9 @@ class ModelDeltaTracker(ABC):
     """Knows which rows of a model's tables changed since each consumer last looked.
 
     Every method is local, returns at once, and belongs to the training thread. Tables go by their
-    module's qualified name. A tracker may report too many rows but never too few, and that
-    includes those that a restore overwrites.
+    module's qualified name, and rows by their number in the whole table, however it is sharded.
+    A tracker may report too many rows but never too few, and that includes those
+    that a restore overwrites.
     """
 
     model: nn.Module
@@ -52,6 +53,9 @@ class ModelDeltaTracker(ABC):
     @abstractmethod
     def observe(self, batch: Any) -> None:
         """Sees a batch as it is handed to the training loop."""
+
+    def prefetch(self, batch: Any) -> None:  # noqa: B027
+        """Sees a batch early, on the fetching thread, to warm caches. It must mark nothing."""
 
     @abstractmethod
     def step(self) -> None:

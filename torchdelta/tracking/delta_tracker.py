@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdelta.tables import find_tables
+from torchdelta.tables import RecordTable, RowTable, Table, find_tables
 from torchdelta.tracking.audit import Audit
 from torchdelta.tracking.base import (
     HOOK_CONSUMERS,
@@ -23,13 +23,15 @@ from torchdelta.tracking.base import (
 )
 from torchdelta.tracking.dirty import Ids
 from torchdelta.tracking.listeners import listen_to_optimizers
+from torchdelta.tracking.record_watch import RecordWatch
 from torchdelta.tracking.watch import TableWatch
+from torchdelta.tracking.watches import Watch
 
 logger = logging.getLogger("torchdelta")
 
 
 class DeltaTracker(ModelDeltaTracker):
-    """Tracks the rows of a model's `nn.Embedding` and `nn.EmbeddingBag` tables.
+    """Tracks the rows of a model's embedding tables. A KV table's rows go by raw id.
 
     Args:
         model: The model, with or without its DDP or torch.compile wrapper.
@@ -61,7 +63,7 @@ class DeltaTracker(ModelDeltaTracker):
         names = _consumer_names(consumers)
         self.model, self.optimizers = model, _optimizer_list(optimizer)
         self._ids_of, self._mode = ids, mode
-        self._watches: dict[str, TableWatch] = {}
+        self._watches: dict[str, Watch] = {}
         self._audits: dict[str, Audit] | None = {} if audit else None
         self._consumers: list[str] = []
         self._follow_tables()
@@ -79,9 +81,17 @@ class DeltaTracker(ModelDeltaTracker):
             raise TypeError(
                 f"`ids` must return a dict of table to ids, not {type(named).__name__}."
             )
-        checked = {name: self._checked(name, ids) for name, ids in named.items()}
+        checked = {name: self._batch_ids(name, ids) for name, ids in named.items()}
         for name, ids in checked.items():
-            self._watches[name].mark(ids)
+            if not self._watches[name].table.takes_raw_ids:  # Only its lookup finds the rows.
+                self._watches[name].declare(ids)
+
+    def prefetch(self, batch: Any) -> None:
+        stored = {n: w.table for n, w in self._watches.items() if isinstance(w.table, RecordTable)}
+        if stored and self._ids_of is not None:
+            for name, ids in self._ids_of(batch).items():
+                if name in stored:
+                    stored[name].prefetch(torch.from_numpy(self._integers(name, ids)))
 
     def mark(self, table: str, ids: Any = None) -> None:
         """Declares rows, or all, as edited through `.data` or numpy.
@@ -89,7 +99,8 @@ class DeltaTracker(ModelDeltaTracker):
         Raises ValueError for an unknown table or an id out of range, and TypeError for ids that are
         not integers.
         """
-        self._watch(table).mark(None if ids is None else self._checked(table, ids))
+        checked = None if ids is None else self._checked(table, ids)
+        self._watch(table).declare(checked)
 
     def step(self) -> None:
         """Has nothing to do: rows are marked when an optimizer updates them."""
@@ -108,11 +119,9 @@ class DeltaTracker(ModelDeltaTracker):
 
     def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
         self._catch_up(consumer)
-        found = {}
-        for name, watch in self._watches.items():
-            ids = watch.dirty.read(consumer)
-            found[name] = torch.arange(watch.dirty.rows) if ids is None else torch.from_numpy(ids)
-        return found
+        return {
+            name: torch.from_numpy(watch.read(consumer)) for name, watch in self._watches.items()
+        }
 
     def take(self, consumer: str) -> Delta:
         self._catch_up(consumer)
@@ -120,10 +129,8 @@ class DeltaTracker(ModelDeltaTracker):
             audit.check()
         delta = Delta(consumer, {}, self._first_values(consumer))
         for name, watch in self._watches.items():
-            ids = watch.dirty.take(consumer)
+            ids = watch.take(consumer)
             delta.ids[name] = None if ids is None else torch.from_numpy(ids)
-            if name in delta.states:
-                watch.first_values[consumer].clear()
         return delta
 
     def commit(self, delta: Delta) -> None:
@@ -132,10 +139,8 @@ class DeltaTracker(ModelDeltaTracker):
     def abort(self, delta: Delta) -> None:
         for name in delta.ids.keys() & self._watches.keys():
             taken = delta.ids[name]
-            watch, ids = self._watches[name], None if taken is None else taken.numpy()
-            watch.dirty.put_back(delta.consumer, ids)
-            if name in delta.states:
-                watch.first_values[delta.consumer].put_back(ids, delta.states[name])
+            ids = None if taken is None else taken.numpy()
+            self._watches[name].put_back(delta.consumer, ids, delta.states.get(name))
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         for watch, group in self._stepped_by(optimizer):
@@ -145,30 +150,36 @@ class DeltaTracker(ModelDeltaTracker):
         for watch, group in self._stepped_by(optimizer):
             watch.after_step(optimizer, group)
 
-    def _register(self, watch: TableWatch, consumer: str) -> None:
+    def _register(self, watch: Watch, consumer: str) -> None:
         keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
         watch.register(consumer, keep_values=keeps)
 
     def _follow_tables(self) -> None:
         """A module that has replaced another, or is new, is dirty all over for every consumer."""
         tables, earlier, self._watches = find_tables(self.model), self._watches, {}
-        readers = Counter(id(table.weight) for table in tables.values())
+        readers = Counter(map(_weight_id, tables.values()))
         for name, table in tables.items():
             if name in earlier and earlier[name].table.module is table.module:
                 self._watches[name] = earlier[name]
                 continue
-            watch = TableWatch(name, table, self.optimizers, shared=readers[id(table.weight)] > 1)
+            watch = self._new_watch(name, table, shared=readers[_weight_id(table)] > 1)
             for consumer in self._consumers:
                 self._register(watch, consumer)
-            watch.mark(None)
+            watch.declare(None)
             self._watches[name] = watch
             if self._audits is not None:
                 self._audits[name] = Audit(watch)
 
+    def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
+        if isinstance(table, RowTable):
+            return TableWatch(name, table, self.optimizers, shared=shared)
+        assert isinstance(table, RecordTable)
+        return RecordWatch(name, table)
+
     def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[TableWatch, dict[str, Any]]]:
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         for watch in self._watches.values():
-            if (group := groups.get(id(watch.table.weight))) is not None:
+            if isinstance(watch, TableWatch) and (group := groups.get(id(watch.table.weight))):
                 yield watch, group
 
     def _catch_up(self, consumer: str) -> None:
@@ -183,13 +194,10 @@ class DeltaTracker(ModelDeltaTracker):
             watch.notice_outside_writes()
 
     def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:
-        return {
-            name: watch.first_values[consumer].read(watch.table.weight)
-            for name, watch in self._watches.items()
-            if consumer in watch.first_values
-        }
+        found = {name: watch.first_values(consumer) for name, watch in self._watches.items()}
+        return {name: values for name, values in found.items() if values is not None}
 
-    def _watch(self, table: str) -> TableWatch:
+    def _watch(self, table: str) -> Watch:
         if table not in self._watches:
             self._follow_tables()
         if table not in self._watches:
@@ -198,8 +206,20 @@ class DeltaTracker(ModelDeltaTracker):
             )
         return self._watches[table]
 
+    def _batch_ids(self, table: str, given: Any) -> Ids:
+        is_raw = self._watch(table).table.takes_raw_ids
+        return self._integers(table, given) if is_raw else self._checked(table, given)
+
     def _checked(self, table: str, given: Any) -> Ids:
-        watch = self._watch(table)
+        watch, ids = self._watch(table), self._integers(table, given)
+        if watch.stray(ids):
+            self._follow_tables()  # A larger one may have replaced it.
+            if fault := self._watch(table).stray(ids):
+                raise ValueError(f"{fault} Pass the ids that it looks up, or enlarge it.")
+        return ids
+
+    @staticmethod
+    def _integers(table: str, given: Any) -> Ids:
         try:
             if isinstance(given, torch.Tensor):
                 given = (given.values() if given.is_nested else given).detach().cpu()
@@ -211,17 +231,11 @@ class DeltaTracker(ModelDeltaTracker):
                 f"The ids for table {table!r} must be an integer tensor, array or list, not "
                 f"{getattr(given, 'dtype', type(given).__name__)} values. Pass what it looks up."
             )
-        ids = array.astype(np.int64, copy=False).ravel()
-        if not watch.holds(ids):
-            self._follow_tables()  # A larger one may have replaced it.
-            watch = self._watch(table)
-        if not watch.holds(ids):
-            rows = len(watch.table.weight)
-            raise ValueError(
-                f"Id {ids[(ids < 0) | (ids >= rows)][0]} is out of range for table {table!r}, "
-                f"which has {rows:,} rows. Pass the ids that it looks up, or enlarge it."
-            )
-        return ids
+        return array.astype(np.int64, copy=False).ravel()
+
+
+def _weight_id(table: Table) -> int:
+    return id(table.weight if isinstance(table, RowTable) else table.module)
 
 
 def _warn_of_strangers(model: nn.Module, optimizers: list[Optimizer]) -> None:

@@ -37,7 +37,8 @@ def why_every_row_moves(
 
 def rows_with_gradient(gradient: torch.Tensor) -> Ids:
     if gradient.is_sparse:
-        return gradient._indices()[0].cpu().numpy()
+        # A copy, because numpy() would stop torch from growing the gradient in place.
+        return gradient._indices()[0].to("cpu", copy=True).numpy()
     return rows_with_bits(gradient.detach())
 
 

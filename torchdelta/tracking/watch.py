@@ -11,33 +11,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from torchdelta.tables import Table
+from torchdelta.tables import RowTable
 from torchdelta.tracking.dirty import DirtyRows, Ids
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
 from torchdelta.tracking.stamps import GradientStamp, Stamp
+from torchdelta.tracking.watches import Watch
 
 logger = logging.getLogger("torchdelta")
 
 _HARMLESS_OUTSIDE_WRITES = 10  # An initialisation or a restore is no cause for a warning.
 
 
-class TableWatch:
+class TableWatch(Watch):
     """Marks a table's rows from its lookups, its gradients and its tensors' version counters.
 
     Exactness rests on the last two. Under DDP a gradient holds every rank's rows by the time of the
     step, and a row marked then is marked with its update, however early it was looked up.
     """
 
+    table: RowTable
+
     def __init__(
-        self, name: str, table: Table, optimizers: Sequence[Optimizer], *, shared: bool
+        self, name: str, table: RowTable, optimizers: Sequence[Optimizer], *, shared: bool
     ) -> None:
-        self.name, self.table = name, table
+        super().__init__(name, table)
         self.dirty = DirtyRows(len(table.weight))
-        self.first_values: dict[str, FirstValues] = {}
+        self._first_values: dict[str, FirstValues] = {}
         self._optimizers = optimizers
         self._shared = shared  # Another table looks the same weight up.
         self._stamps = self._stamp()
@@ -47,23 +49,64 @@ class TableWatch:
         self._looked_up: NDArray[np.bool_] | None = None
         self._used_elsewhere = False
         self._hooked_weight: weakref.ref[torch.Tensor] | None = None
-        self._handles = [
+        self._handles += [
             table.module.register_forward_pre_hook(WeakHook(self._before_lookup), with_kwargs=True)
         ]
         if table.lookup_writes:
             self._handles.append(table.module.register_forward_hook(WeakHook(self._after_lookup)))
-        weakref.finalize(self, _remove_hooks, self._handles)
 
     def register(self, consumer: str, *, keep_values: bool) -> None:
         self.notice_outside_writes()
         self.dirty.register(consumer)
         if keep_values:
-            self.first_values[consumer] = FirstValues(self.dirty.rows)
+            self._first_values[consumer] = FirstValues(self.dirty.rows)
+
+    @property
+    def offset(self) -> int:
+        """The number of this rank's first row. Within this class, rows count from there."""
+        span = self.table.span
+        return span.first_row if span else 0
+
+    def declare(self, ids: Ids | None) -> None:
+        if ids is not None and self.table.is_sharded:
+            ids = ids[(ids >= self.offset) & (ids < self.offset + len(self.table.weight))]
+            ids = ids - self.offset
+        self.mark(ids)
+
+    def stray(self, ids: Ids) -> str | None:
+        rows = span.all_rows if (span := self.table.span) else len(self.table.weight)
+        if not len(ids) or int(ids.view(np.uint64).max()) < rows:
+            return None
+        first = ids[(ids < 0) | (ids >= rows)][0]
+        return f"Id {first} is out of range for table {self.name!r}, which has {rows:,} rows."
+
+    def read(self, consumer: str) -> Ids:
+        ids = self.dirty.read(consumer)
+        return (np.arange(self.dirty.rows) if ids is None else ids) + self.offset
+
+    def first_values(self, consumer: str) -> torch.Tensor | None:
+        kept = self._first_values.get(consumer)
+        return None if kept is None else kept.read(self.table.weight)
+
+    def take(self, consumer: str) -> Ids | None:
+        if consumer in self._first_values:
+            self._first_values[consumer].clear()
+        ids = self.dirty.take(consumer)
+        return ids + self.offset if ids is not None and self.offset else ids
+
+    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None:
+        ids = None if ids is None else ids - self.offset
+        self.dirty.put_back(consumer, ids)
+        if values is not None:
+            self._first_values[consumer].put_back(ids, values)
+
+    def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+        return np.arange(len(self.table.weight)) + self.offset, self.tensors()
 
     def tensors(self) -> dict[Any, torch.Tensor]:
         """The weight, and the optimizers' state that has a row for each of its rows."""
         weight = self.table.weight
-        found: dict[Any, torch.Tensor] = {"weight": weight}
+        found: dict[Any, torch.Tensor] = {**self.table.row_tensors()}
         for index, optimizer in enumerate(self._optimizers):
             for key, value in optimizer.state.get(weight, {}).items():
                 if self.table.has_rows(value):
@@ -78,9 +121,9 @@ class TableWatch:
         weight = self.table.weight
         if len(weight) != self.dirty.rows:
             self.dirty, ids = self.dirty.resized(len(weight)), None
-            self.first_values = {name: FirstValues(len(weight)) for name in self.first_values}
+            self._first_values = {name: FirstValues(len(weight)) for name in self._first_values}
             self._looked_up = None
-        for first_values in self.first_values.values():
+        for first_values in self._first_values.values():
             first_values.record(weight, ids)
         self.dirty.mark(ids)
 
@@ -122,6 +165,9 @@ class TableWatch:
             writes = int(gradient is not None and not group.get("fused"))
             self.notice_outside_writes(writes, may_grow=True)
         self._looked_up, self._used_elsewhere = None, False
+
+    def _on_change(self, rows: torch.Tensor) -> None:
+        self.mark(rows.numpy())
 
     def _mark_update(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         gradient = self.table.weight.grad
@@ -192,8 +238,3 @@ def _readable(ids: torch.Tensor) -> Ids | None:
         return ids.detach().cpu().numpy().astype(np.int64, copy=False).ravel()
     except (RuntimeError, TypeError):
         return None  # Under vmap, or while exporting, a tensor has no values.
-
-
-def _remove_hooks(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

@@ -21,13 +21,21 @@ class Interactions:
     users: NDArray[np.int64]
     items: NDArray[np.int64]
     ratings: NDArray[np.float32]
-    num_users: int
-    num_items: int
+    raw_users: NDArray[np.int64]  # Each user's id in the log, or its hash if that is text.
+    raw_items: NDArray[np.int64]
     skipped: int = 0  # rows without a user or an item
 
     @property
     def rows(self) -> int:
         return len(self.ratings)
+
+    @property
+    def num_users(self) -> int:
+        return len(self.raw_users)
+
+    @property
+    def num_items(self) -> int:
+        return len(self.raw_items)
 
     def labels(self, threshold: float | None = None) -> NDArray[np.float32]:
         """1 where the rating is at least `threshold` (by default the median), else 0.

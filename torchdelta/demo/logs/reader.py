@@ -63,9 +63,9 @@ def read_log(
         times = convert("time", partial(parse_times, date_format=date_format))
         order = np.argsort(times, kind="stable")
         kept, ratings = kept[order], ratings[order]
-    users, num_users = dense_codes(cells["user"][kept])
-    items, num_items = dense_codes(cells["item"][kept])
-    return Interactions(users, items, ratings, num_users, num_items, skipped=len(rows) - len(kept))
+    users, raw_users = dense_codes(cells["user"][kept])
+    items, raw_items = dense_codes(cells["item"][kept])
+    return Interactions(users, items, ratings, raw_users, raw_items, skipped=len(rows) - len(kept))
 
 
 def _has_value(cells: NDArray[Any]) -> NDArray[np.bool_]:

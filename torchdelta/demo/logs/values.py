@@ -12,6 +12,7 @@ from operator import methodcaller
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 # What databases, data frames and spreadsheets write in a cell that has no value.
@@ -33,12 +34,22 @@ class BadCell(Exception):
         self.index = index
 
 
-def dense_codes(cells: Iterable[str]) -> tuple[NDArray[np.int64], int]:
-    """Number the distinct cells in order of appearance, and count them."""
+def dense_codes(cells: Iterable[str]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Number the distinct cells in order of appearance, and give each number's raw id."""
     # A dict, since a numpy string array would pad every id to the length of the longest.
     ids = list(map(_normalise, cells))
     codes = dict(zip(dict.fromkeys(ids), count()))
-    return np.fromiter(map(codes.__getitem__, ids), np.int64, len(ids)), len(codes)
+    return np.fromiter(map(codes.__getitem__, ids), np.int64, len(ids)), _raw_ids(list(codes))
+
+
+def _raw_ids(distinct: list[str]) -> NDArray[np.int64]:
+    """The ids themselves if all are int64 and stay distinct, unlike 7 and 007; else hashes."""
+    with suppress(ValueError, OverflowError):
+        numbers = np.fromiter(map(int, distinct), np.int64, len(distinct))
+        if len(np.unique(numbers)) == len(numbers):
+            return numbers
+    hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, distinct))
+    return np.fromiter(hashes, np.uint64, len(distinct)).view(np.int64)
 
 
 def parse_numbers(cells: list[str], dtype: type[np.floating[Any]]) -> NDArray[Any]:

@@ -1,0 +1,53 @@
+"""Files of the tables whose rows go by raw id and live outside the state dict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from torchdelta.capture import shares
+from torchdelta.capture.drafts import Draft
+from torchdelta.capture.inventory import Entry
+from torchdelta.storage.manifest import Piece
+from torchdelta.tables.base import Records
+from torchdelta.tracking.dirty import Ids
+
+_READ_ROWS = 1 << 14
+
+
+def record_bytes(entry: Entry) -> int:
+    return 8 + entry.spec.shape[1] * entry.spec.dtype.itemsize
+
+
+def gather_records(label: str, name: str, entry: Entry, ids: Ids) -> list[Draft]:
+    assert entry.records is not None
+    chunks = map(entry.records.read, torch.from_numpy(ids).split(_READ_ROWS))
+    return list(_drafts(label, name, entry, chunks))
+
+
+def stream_records(label: str, name: str, entry: Entry) -> Iterator[Draft]:
+    """The whole table as it is now. Nothing is read until the drafts are asked for."""
+    assert entry.records is not None
+    return _drafts(label, name, entry, entry.records.snapshot())
+
+
+def _drafts(label: str, name: str, entry: Entry, chunks: Iterable[Records]) -> Iterator[Draft]:
+    # A quarter of a file's usual size, because joining the chunks doubles them.
+    most_rows = max(1, shares.FILE_BYTES // 4 // record_bytes(entry))
+    for number, group in enumerate(_groups(chunks, most_rows)):
+        ids = torch.cat([ids for ids, _ in group])
+        records = torch.cat([records[:, : entry.spec.shape[1]] for _, records in group])
+        piece = Piece(name, (0, 0), tuple(records.shape), "ids")
+        yield Draft(f"{label}_{number}", {"ids": ids, name: records}, (piece,))
+
+
+def _groups(chunks: Iterable[Records], most_rows: int) -> Iterator[list[Records]]:
+    group, rows = [], 0
+    for chunk in chunks:
+        group.append(chunk)
+        if (rows := rows + len(chunk[0])) >= most_rows:
+            yield group
+            group, rows = [], 0
+    if rows:
+        yield group

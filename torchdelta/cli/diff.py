@@ -1,0 +1,132 @@
+"""Show which rows of the model differ between two steps, and by how much."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdelta.capture.stored import StoredModel
+from torchdelta.checkpoint.reading import open_version
+from torchdelta.cli import terminal
+from torchdelta.storage.chain import row_blocks
+from torchdelta.storage.tensors import Spec
+from torchdelta.tracking.optimizers import as_bits, rows_with_bits
+
+Block = tuple[torch.Tensor, torch.Tensor]
+"""Ids, and a row for each."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    terminal.add_log_arguments(parser)
+    parser.add_argument("first", metavar="STEP", type=terminal.whole)
+    parser.add_argument("second", metavar="OTHER_STEP", type=terminal.whole)
+    parser.add_argument(
+        "--top",
+        metavar="N",
+        type=terminal.whole,
+        default=5,
+        help="rows to name for each tensor (5)",
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    log = terminal.open_log(options)
+    first, second = (
+        open_version(log, step, StoredModel) for step in (options.first, options.second)
+    )
+    specs, other_specs = _specs(first), _specs(second)
+    keys = [key for key in specs if other_specs.get(key) == specs[key]]
+    changes = {}
+    with terminal.progress_bars() as show:
+        for done, key in enumerate(keys, 1):
+            changes[key] = _summarise(_blocks(first, second, key), options.top)
+            show("comparing", done, len(keys))
+    incomparable = sorted((specs.keys() | other_specs.keys()).difference(keys))
+    if options.json:
+        terminal.print_json({"tensors": changes, "incomparable": incomparable})
+        return 0
+    terminal.print_table(
+        "tensor|>changed rows|>of|>mean distance|furthest rows",
+        (
+            (
+                *(key, change["changed_rows"], change["rows"], _figure(change["mean_distance"])),
+                ", ".join(f"{row['id']} ({_figure(row['distance'])})" for row in change["top"]),
+            )
+            for key, change in changes.items()
+        ),
+    )
+    if incomparable:
+        print(f"At one step only, or with another shape or type: {', '.join(incomparable)}.")
+    return 0
+
+
+def _specs(model: StoredModel) -> dict[str, Spec]:
+    specs = {
+        key: Spec.of(value)
+        for key, value in model.state.items()
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided
+    }
+    return specs | {
+        name.partition("/")[2]: model.chain.specs[name] for name in model.keyed.values()
+    }
+
+
+def _blocks(first: StoredModel, second: StoredModel, key: str) -> Iterator[tuple[Block, Block]]:
+    def read(model: StoredModel, start: int, stop: int) -> Block:
+        if key in model.state and key not in model.shared:
+            return torch.arange(start, stop), torch.atleast_1d(model.state[key])[start:stop]
+        ids, values = model.chain.read(model.shared.get(key, f"model/{key}"), start, stop)
+        return ids, torch.atleast_1d(values)
+
+    if key in first.state:
+        ranges = row_blocks(Spec.of(first.state[key]))
+    else:
+        ranges = first.chain.blocks(f"model/{key}", second.chain)
+    return ((read(first, *block), read(second, *block)) for block in ranges)
+
+
+def _summarise(blocks: Iterator[tuple[Block, Block]], top: int) -> dict[str, Any]:
+    """A distance is Euclidean. A raw id that one step lacks counts there as a row of zeros."""
+    rows = changed = 0
+    total, furthest_ids, furthest = 0.0, torch.empty(0, dtype=torch.int64), torch.empty(0).double()
+    for pair in blocks:
+        ids = torch.from_numpy(np.union1d(pair[0][0], pair[1][0]))
+        before, after = (_spread(block, ids) for block in pair)
+        places = torch.from_numpy(rows_with_bits(as_bits(before) ^ as_bits(after)))
+        wide = torch.complex128 if before.is_complex() else torch.float64
+        moved = (after[places].to(wide) - before[places].to(wide))[:, None].flatten(1).norm(dim=1)
+        rows, changed, total = rows + len(ids), changed + len(places), total + float(moved.sum())
+        furthest_ids, furthest = (
+            torch.cat([furthest_ids, ids[places]]),
+            torch.cat([furthest, moved]),
+        )
+        furthest, order = furthest.topk(min(top, len(furthest)))
+        furthest_ids = furthest_ids[order]
+    named = zip(furthest_ids.tolist(), furthest.tolist(), strict=True)
+    return {
+        "rows": rows,
+        "changed_rows": changed,
+        "mean_distance": _finite(total / max(changed, 1)),
+        "top": [{"id": id, "distance": _finite(distance)} for id, distance in named],
+    }
+
+
+def _spread(block: Block, ids: torch.Tensor) -> torch.Tensor:
+    own, values = block
+    if len(own) == len(ids):
+        return values
+    zeros = values.new_zeros(len(ids), *values.shape[1:])
+    return zeros.index_copy_(0, torch.searchsorted(ids, own), values)
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def _figure(number: float | None) -> str:
+    return "not finite" if number is None else f"{number:.3g}"

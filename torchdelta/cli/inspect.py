@@ -1,0 +1,98 @@
+"""Show one version by table, and chart the whole run."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from torchdelta.checkpoint.reading import open_version
+from torchdelta.cli import ls
+from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, print_table, size
+from torchdelta.errors import TorchDeltaError
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.tensors import Spec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_log_arguments(parser, step=True)
+    parser.add_argument(
+        "--plot", metavar="FILE", type=Path, help="chart bytes and changed rows, as .png or .svg"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    log = open_log(options)
+    manifest = open_version(log, options.step, lambda found, number: found.manifest(number))
+    if options.plot:
+        _plot(log, options.plot)
+    tables = _tables(manifest)
+    if options.json:
+        about = {key: getattr(manifest, key) for key in ("purpose", "run", "world_size")}
+        print_json({**ls.summary(manifest), **about, "tables": tables})
+        return 0
+    on = f" on version {manifest.parent[0]}" if manifest.parent and manifest.kind == "delta" else ""
+    print(
+        f"Version {manifest.number}, step {manifest.step:,}: a {manifest.purpose} {manifest.kind}"
+        f"{on}, {size(manifest.nbytes)}, from {manifest.world_size} rank(s)."
+    )
+    rest = manifest.nbytes - sum(table["nbytes"] for table in tables.values())
+    rows = [
+        (
+            name,
+            t["rows"],
+            "" if t["all_rows"] is None else t["all_rows"],
+            t["dtype"],
+            size(t["nbytes"]),
+        )
+        for name, t in tables.items()
+    ]
+    print_table("table|>rows|>of|stored as|>size", [*rows, ("(the rest)", "", "", "", size(rest))])
+    return 0
+
+
+def _tables(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    nbytes: Counter[str | None] = Counter()
+    for file in (file for file in manifest.all_files if not file.inherited):
+        for piece in file.pieces:
+            spec = Spec(manifest.tensors[piece.tensor].dtype, piece.shape)
+            parts = manifest.codec(piece.tensor).layout(spec).values()
+            nbytes[manifest.tables.get(piece.tensor)] += sum(part.nbytes for part in parts)
+        for piece in {piece.ids: piece for piece in file.pieces if piece.ids}.values():
+            nbytes[manifest.tables.get(piece.tensor)] += 8 * piece.shape[0]
+    tables = {}
+    for table, rows in manifest.rows_by_table().items():
+        weight = next(name for name, owner in manifest.tables.items() if owner == table)
+        tables[table] = {
+            "rows": rows,
+            "all_rows": None if weight in manifest.keyed else manifest.tensors[weight].shape[0],
+            "dtype": manifest.codecs.get(weight, str(manifest.tensors[weight]).split()[0]),
+            "nbytes": nbytes[table],
+        }
+    return tables
+
+
+def _plot(log: VersionLog, file: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter
+    except ImportError:
+        raise TorchDeltaError("--plot needs matplotlib: pip install 'torchdelta[plot]'.") from None
+    versions = [ls.summary(manifest) for manifest in log.manifests()]
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    charts = figure.subplots(2, sharex=True)
+    for chart, key, label in zip(
+        charts, ("nbytes", "rows"), ("bytes", "changed rows"), strict=True
+    ):
+        for kind, marker in (("delta", "."), ("base", "s")):
+            points = [(v["step"], v[key]) for v in versions if v["kind"] == kind]
+            chart.plot([x for x, _ in points], [y for _, y in points], marker, label=kind)
+        chart.set(ylabel=label, ylim=(0, 1.1 * max(1, *(v[key] for v in versions))))
+        chart.yaxis.set_major_formatter(EngFormatter())
+    charts[0].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    charts[1].set_xlabel("step")
+    if file.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
+        raise TorchDeltaError(f"cannot draw {file}. End its name in .png, .svg or .pdf.")
+    figure.savefig(file)

@@ -1,0 +1,82 @@
+"""A stored piece with its tensors at hand, and how it is laid over a block of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchdelta.storage.codecs import Codec, Parts
+from torchdelta.storage.manifest import Manifest, Piece
+from torchdelta.storage.tensors import Spec
+
+
+class Layer(NamedTuple):
+    piece: Piece
+    ids: torch.Tensor | None
+    parts: Parts
+    codec: Codec
+
+    @classmethod
+    def of(cls, piece: Piece, entries: Mapping[str, torch.Tensor], manifest: Manifest) -> Layer:
+        spec, codec = manifest.tensors[piece.tensor], manifest.codec(piece.tensor)
+        parts = {suffix: entries[piece.key + suffix] for suffix in codec.layout(spec)}
+        return cls(piece, entries[piece.ids] if piece.ids else None, parts, codec)
+
+    def rows(self, which: slice) -> Parts:
+        return {suffix: part[which] for suffix, part in self.parts.items()}
+
+    def between(self, first: int, last: int) -> slice:
+        """The place of those ids, both included, among the piece's."""
+        assert self.ids is not None
+        ids = self.ids.numpy()
+        return slice(int(ids.searchsorted(first)), int(ids.searchsorted(last, "right")))
+
+    def copy_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
+        """Writes what falls within `target`, which is the block at `corner` of the tensor."""
+        if not target.dim():
+            target.copy_(self.parts[""])
+            return
+        ours, theirs = [], []
+        for first, size, start, extent in zip(
+            self.piece.offset, self.piece.shape, corner, target.shape, strict=True
+        ):
+            begin, end = max(first, start), min(first + size, start + extent)
+            ours.append(slice(begin - first, max(begin, end) - first))
+            theirs.append(slice(begin - start, max(begin, end) - start))
+        if self.ids is not None:
+            ours[0], theirs[0] = self.between(corner[0], corner[0] + len(target) - 1), slice(None)
+        if any(part.start >= part.stop for part in ours):
+            return
+        rows = self.codec.decode(self.rows(ours[0]), target.dtype)[(slice(None), *ours[1:])]
+        target = target[tuple(theirs)]
+        if self.ids is None:
+            target.copy_(rows)
+        else:
+            ids = (self.ids[ours[0]] - corner[0]).to(target.device)
+            target.index_copy_(0, ids, rows.to(target.device))
+
+
+def fits(piece: Piece, entries: Mapping[str, torch.Tensor], manifest: Manifest) -> bool:
+    """Whether a file's `entries` hold what `piece` says, within the bounds of its tensor."""
+    spec, is_keyed = manifest.tensors.get(piece.tensor), piece.tensor in manifest.keyed
+    if spec is None or not len(piece.offset) == len(piece.shape) == len(spec.shape):
+        return False
+    ends = [a + n <= size for a, n, size in zip(piece.offset, piece.shape, spec.shape, strict=True)]
+    if not (piece.ids and piece.shape[1:] == spec.shape[1:] if is_keyed else all(ends)):
+        return False
+    for suffix, expected in (
+        manifest.codec(piece.tensor).layout(Spec(spec.dtype, piece.shape)).items()
+    ):
+        part = entries.get(piece.key + suffix)
+        if part is None or Spec.of(part) != expected:
+            return False
+    if piece.ids is None:
+        return True
+    listed = entries.get(piece.ids)
+    if listed is None or not piece.shape or Spec.of(listed) != (torch.int64, piece.shape[:1]):
+        return False
+    ids = listed.numpy()
+    in_range = is_keyed or not len(ids) or (ids[0] >= 0 and ids[-1] < spec.shape[0])
+    return bool(in_range and (ids[1:] > ids[:-1]).all())

@@ -1,0 +1,109 @@
+"""The adapters for our own tables, which are keyed by raw id."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from torchdelta.embeddings import KVTable, KVTensor, ZchTable
+from torchdelta.tables.base import Records, RecordTable, SlotTable, Span
+
+
+class ZchAdapter(SlotTable):
+    module: ZchTable
+    sparse = True
+
+    @classmethod
+    def adapts(cls, module: nn.Module) -> bool:
+        return isinstance(module, ZchTable)
+
+    @property
+    def weight(self) -> nn.Parameter:
+        return self.module.weight
+
+    @property
+    def span(self) -> Span | None:
+        module = self.module
+        return Span(module.row_offset, module.num_embeddings) if module.is_sharded else None
+
+    def layout(self, *, for_serving: bool) -> dict[str, Any]:
+        return self.module.layout
+
+    def on_change(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+        return self.module.register_change_hook(
+            lambda c: None if c.slots is None else hook(c.slots)
+        )
+
+    def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        return None
+
+    def row_tensors(self) -> dict[str, torch.Tensor]:
+        return {"weight": self.weight, **self.module.row_buffers()}
+
+    def owners(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.module.owners[rows], self.module.scores[rows] != 0
+
+    def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.module.slots_of(ids)
+
+    def rows_loaded(self, rows: torch.Tensor | None) -> None:
+        if rows is not None:
+            rows = rows - self.module.row_offset
+            rows = rows[(rows >= 0) & (rows < len(self.weight))]
+        self.module.rows_loaded(rows)
+
+
+class KVAdapter(RecordTable):
+    module: KVTable
+
+    @classmethod
+    def adapts(cls, module: nn.Module) -> bool:
+        return isinstance(module, KVTable)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.module.is_sharded
+
+    @property
+    def approximate_rows(self) -> int:
+        return self.module.approximate_rows
+
+    @property
+    def version(self) -> int:
+        return self.module.version
+
+    def layout(self, *, for_serving: bool) -> dict[str, Any]:
+        return {"embedding_dim": self.module.embedding_dim} if for_serving else self.module.layout
+
+    def width(self, *, for_serving: bool) -> int:
+        return self.module.embedding_dim if for_serving else self.module.record_width
+
+    def on_change(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+        return self.module.register_change_hook(lambda change: hook(change.ids))
+
+    def read(self, ids: torch.Tensor) -> Records:
+        return self.module.find_records(ids)
+
+    def write(self, ids: torch.Tensor, records: torch.Tensor) -> None:
+        own = self.module.owns(ids)
+        if records.shape[1] != self.module.record_width:  # Another optimizer's, for a replica.
+            records = records[:, : self.module.embedding_dim]
+        self.module.write_records(ids[own], records[own])
+
+    def clear(self) -> None:
+        self.module.clear()
+
+    def snapshot(self) -> Iterator[Records]:
+        return _read_once(KVTensor(self.module.create_checkpoint()))
+
+    def prefetch(self, ids: torch.Tensor) -> None:
+        self.module.prefetch(ids)
+
+
+def _read_once(view: KVTensor) -> Iterator[Records]:
+    with view.handle:
+        yield from view.chunks()

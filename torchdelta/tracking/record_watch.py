@@ -1,0 +1,121 @@
+"""The watch on a table whose rows have no numbers, only raw ids."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdelta.tables import RecordTable
+from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.dirty import Ids, sorted_unique
+from torchdelta.tracking.watches import Watch
+
+_LEAST_MERGE = 1 << 14
+_MOST_UNREAD = 1 << 20  # A consumer that nobody reads must not come to hold the table's ids.
+
+
+@dataclass
+class _Window:
+    """Lists of ids, oldest first, which are merged whenever they have doubled."""
+
+    values: list[torch.Tensor] | None
+    ids: list[Ids] = field(default_factory=list)
+    size: int = 0
+    merged_size: int = 0
+    everything: bool = False
+
+    def add(self, ids: Ids, values: torch.Tensor | None) -> None:
+        self.ids.append(ids)
+        self.size += len(ids) + 16
+        if self.values is not None and values is not None:
+            self.values.append(values)
+        if self.size > 2 * self.merged_size + _LEAST_MERGE:
+            self.merge()
+
+    def merge(self) -> Ids:
+        if self.values:
+            ids, first = np.unique(np.concatenate(self.ids), return_index=True)
+            self.values = [torch.cat(self.values)[torch.from_numpy(first)]]
+        else:
+            ids = sorted_unique(self.ids)
+        self.ids, self.size, self.merged_size = [ids], len(ids), len(ids)
+        return ids
+
+
+class RecordWatch(Watch):
+    table: RecordTable
+
+    def __init__(self, name: str, table: RecordTable) -> None:
+        super().__init__(name, table)
+        self._windows: dict[str, _Window] = {}
+        self._version = table.version
+
+    def register(self, consumer: str, *, keep_values: bool) -> None:
+        self.notice_outside_writes()
+        self._windows[consumer] = _Window([] if keep_values else None)
+
+    def declare(self, ids: Ids | None) -> None:
+        if ids is not None:
+            self._on_change(self.table.read(torch.from_numpy(sorted_unique([ids])))[0])
+        for window in self._windows.values():
+            window.everything |= ids is None
+
+    def notice_outside_writes(self) -> None:
+        if self._version != (version := self.table.version):
+            self._version = version
+            self.declare(None)
+
+    def read(self, consumer: str) -> Ids:
+        window = self._windows[consumer]
+        if window.everything:
+            for ids, records in self.table.snapshot():
+                window.add(ids.numpy(), records[:, : self.table.width(for_serving=True)])
+        return window.merge().copy()
+
+    def first_values(self, consumer: str) -> torch.Tensor | None:
+        window = self._windows[consumer]
+        if window.values is None:
+            return None
+        self.read(consumer)
+        return window.values[0].clone() if window.values else self._embeddings(sorted_unique([]))
+
+    def take(self, consumer: str) -> Ids | None:
+        window = self._windows[consumer]
+        self._windows[consumer] = _Window(None if window.values is None else [])
+        # With first values, the ids must be listed to go with them.
+        return None if window.everything and window.values is None else window.merge()
+
+    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None:
+        window = self._windows[consumer]
+        window.everything |= ids is None
+        if ids is not None:
+            window.ids.insert(0, ids)
+            if window.values is not None and values is not None:
+                window.values.insert(0, values)
+
+    def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+        chunks = [self.table.read(torch.empty(0, dtype=torch.int64)), *self.table.snapshot()]
+        ids, records = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        return ids.numpy(), {"records": records}
+
+    def _on_change(self, rows: torch.Tensor) -> None:
+        ids = np.sort(rows.numpy())
+        keeps = any(window.values is not None for window in self._windows.values())
+        values = self._embeddings(ids) if keeps else None
+        for consumer, window in self._windows.items():
+            if window.values is None and not consumer.startswith(HOOK_CONSUMERS):
+                window.everything |= window.merged_size > _MOST_UNREAD
+            if window.everything and window.values is None:
+                window.ids, window.size, window.merged_size = [], 0, 0
+            else:
+                window.add(ids, values)
+
+    def _embeddings(self, ids: Ids) -> torch.Tensor:
+        """As a replica reads them now: zeros for an id that has no row yet."""
+        found, records = self.table.read(torch.from_numpy(ids))
+        values = records.new_zeros(len(ids), self.table.width(for_serving=True))
+        values[ids.searchsorted(found.numpy())] = records[:, : values.shape[1]]
+        return values

@@ -1,0 +1,64 @@
+"""What a tracker needs of the watch on one table, whatever its kind."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from torchdelta.tables import Table
+from torchdelta.tracking.dirty import Ids
+from torchdelta.tracking.listeners import WeakHook
+
+
+class Watch(ABC):
+    """Rows go by their number in the whole table, or by raw id if they have none."""
+
+    def __init__(self, name: str, table: Table) -> None:
+        self.name, self.table = name, table
+        self._handles: list[RemovableHandle | None] = [table.on_change(WeakHook(self._on_change))]
+        weakref.finalize(self, _remove_hooks, self._handles)
+
+    @abstractmethod
+    def register(self, consumer: str, *, keep_values: bool) -> None: ...
+
+    @abstractmethod
+    def declare(self, ids: Ids | None) -> None:
+        """Marks rows, or all, for every consumer. Those of other ranks are passed over."""
+
+    def stray(self, ids: Ids) -> str | None:
+        """What is wrong with the first id that is no row's, if there is one."""
+        return None
+
+    @abstractmethod
+    def notice_outside_writes(self) -> None: ...
+
+    @abstractmethod
+    def read(self, consumer: str) -> Ids:
+        """The dirty rows, sorted."""
+
+    @abstractmethod
+    def first_values(self, consumer: str) -> torch.Tensor | None:
+        """One for each row of `read`, if the consumer keeps them."""
+
+    @abstractmethod
+    def take(self, consumer: str) -> Ids | None:
+        """As `read`, but None for all rows, and it starts a new window."""
+
+    @abstractmethod
+    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None: ...
+
+    @abstractmethod
+    def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+        """For an audit: all of this rank's rows, and the tensors that have an entry for each."""
+
+    @abstractmethod
+    def _on_change(self, rows: torch.Tensor) -> None: ...
+
+
+def _remove_hooks(handles: list[RemovableHandle | None]) -> None:
+    for handle in filter(None, handles):
+        handle.remove()

@@ -87,6 +87,8 @@ def run_demo(
         *_, reference = run("uninterrupted", undisturbed)
         killed = run("killed midway", replace(job, halt_at=(steps + 1) // 2))
         survivors = td.list_versions(home / "checkpoints")
+        if not survivors:  # With nothing to restore, KV tables would keep the killed run's rows.
+            shutil.rmtree(job.databases, ignore_errors=True)
         *resumed, result = run("resumed", job)
         versions = td.list_versions(home / "checkpoints")
         served_step = td.Subscriber(home / "published", replica).poll()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,15 @@ class RowChange(NamedTuple):
     """The raw ids that lose their rows."""
 
 
+class _Lookup(NamedTuple):
+    """A lookup that every rank has accepted, and that has changed nothing yet."""
+
+    input: torch.Tensor
+    route: Route
+    places: Ints  # Of each id among the distinct ones.
+    plan: Any
+
+
 class KeyedTable(nn.Module, ABC):
     """One table that takes any int64 as an id.
 
@@ -39,6 +49,8 @@ class KeyedTable(nn.Module, ABC):
     changes nothing, has no gradient and reads zeros for unknown ids, from any number of threads.
     After `td.shard`, every lookup and its backward are collective, and for one thread only.
     """
+
+    _reserved: _Lookup | None = None
 
     def __init__(
         self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
@@ -67,7 +79,8 @@ class KeyedTable(nn.Module, ABC):
     def register_change_hook(self, fn: Callable[[RowChange], None]) -> RemovableHandle:
         """Calls `fn` on the rank that owns some rows, before training writes anything of theirs.
 
-        Local. A copy of the table has no hooks.
+        A load calls it too, once it has written, for the ids that it takes a ZCH row from. Local. A
+        copy of the table has no hooks.
         """
         handle = RemovableHandle(self._change_hooks)
         self._change_hooks[handle.id] = fn
@@ -132,7 +145,7 @@ class KeyedTable(nn.Module, ABC):
     def _embed(self, ids: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._embed)(ids)
-        rows, places = self._look_up(inputs.flat_ids(ids), ids.device)
+        rows, places = self._look_up(ids)
         return rows.index_select(0, places).view(*ids.shape, self.embedding_dim)
 
     def _pool(
@@ -145,11 +158,11 @@ class KeyedTable(nn.Module, ABC):
     ) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._pool)(ids, offsets, weights, mode, closed)
-        flat = inputs.flat_ids(ids)
+        inputs.flat_ids(ids)  # Its errors come before those of the offsets.
         edges = inputs.bag_offsets(
             ids, offsets, weights, mode=mode, include_last_offset=closed, dtype=self._dtype
         )
-        rows, places = self._look_up(flat, ids.device)
+        rows, places = self._look_up(ids)
         return functional.embedding_bag(
             places,
             rows,
@@ -159,26 +172,48 @@ class KeyedTable(nn.Module, ABC):
             include_last_offset=True,
         )
 
-    def _look_up(self, ids: Ints, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def _look_up(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows of the distinct ids, and the place of each id among them."""
-        self._check_ddp()
-        distinct, places = np.unique(ids, return_inverse=True)
-        route = self._route(distinct, np.bincount(places, minlength=len(distinct)))
         if self.training:
-            with route.together():
-                plan = self._plan(route.ids, route.counts)
-            rows = _TrainingLookup.apply(self._leaf(), self, route, plan)
+            reserved = self._reserved
+            # A forward hook may have put other ids in place of those that were reserved for.
+            lookup = reserved if reserved and reserved.input is ids else self._accept(ids)
+            rows = _TrainingLookup.apply(self._leaf(), self, lookup.route, lookup.plan)
+            places = lookup.places
         else:
+            route, places = self._route(ids)
             with route.together():
                 rows = self._read(route.ids)
             rows = route.to_askers(rows)
-        return rows.to(device), torch.from_numpy(places).to(device)
+        return rows.to(ids.device), torch.from_numpy(places).to(ids.device)
 
-    def _route(self, ids: Ints, counts: Ints) -> Route:
+    def _accept(self, ids: torch.Tensor) -> _Lookup:
+        route, places = self._route(ids)
+        with route.together():
+            return _Lookup(ids, route, places, self._plan(route.ids, route.counts))
+
+    @contextmanager
+    def _room_for(self, batches: list[torch.Tensor]) -> Iterator[None]:
+        """Raises now if training lookups of these ids would be refused within the block."""
+        if len(batches) == 1:
+            self._reserved = self._accept(batches[0])
+        else:  # The first lookup would outdate the plans of the others.
+            self._accept(torch.from_numpy(np.concatenate([*map(inputs.flat_ids, batches)])))
+        try:
+            yield
+        finally:
+            self._reserved = None
+
+    def _route(self, ids: torch.Tensor) -> tuple[Route, Ints]:
+        flat = inputs.flat_ids(ids)
+        self._check_ddp()
+        distinct, places = np.unique(flat, return_inverse=True)
+        counts = np.bincount(places, minlength=len(distinct))
         if self._router is None:
-            return Route(ids, counts)
+            return Route(distinct, counts), places
         tag = 3 * self._number + self.training * (1 + torch.is_grad_enabled())
-        return ShardedRoute(self._router, ids, counts, self._owners(self._router, ids), tag)
+        owners = self._owners(self._router, distinct)
+        return ShardedRoute(self._router, distinct, counts, owners, tag), places
 
     def _check_ddp(self) -> None:
         ddp = DistributedDataParallel._get_active_ddp_module()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from torchdelta.embeddings.census import Census
 from torchdelta.embeddings.database import Database
 from torchdelta.embeddings.hashing import Floats, Ints
 from torchdelta.embeddings.index import IdIndex
@@ -19,10 +20,16 @@ class RowCache:
     def __init__(self, database: Database, capacity: int) -> None:
         self.database = database
         self._capacity = capacity
+        self._rows_at_open = database.estimated_rows()
         self._empty()
 
     def __len__(self) -> int:
         return self._index.size
+
+    @property
+    def approximate_rows(self) -> int:
+        """Here and in the database, whose own estimate counts a row again at each overwrite."""
+        return max(self._rows_at_open, len(self._written))
 
     def get(self, ids: Ints, *, keep: bool) -> tuple[Floats, NDArray[np.bool_]]:
         """Each id's record or zeros, and whether it has one. `keep` caches what was read."""
@@ -45,6 +52,7 @@ class RowCache:
         slots = self._index.find(ids)
         cached = slots >= 0
         hits, misses = slots[cached], (~cached).nonzero()[0]
+        self._written.add(ids[~self._dirty[slots] | ~cached])
         admitted, overflow = np.split(misses, [self._capacity - len(hits)])
         for start in range(0, len(overflow), _CHUNK):
             part = overflow[start : start + _CHUNK]
@@ -58,6 +66,7 @@ class RowCache:
 
     def clear(self) -> None:
         self.database.clear()
+        self._rows_at_open = 0
         self._empty()
 
     def _empty(self) -> None:
@@ -65,6 +74,7 @@ class RowCache:
         self._dirty = np.zeros(self._capacity, np.bool_)
         self._last_used = np.zeros(self._capacity, np.int64)
         self._clock = 0
+        self._written = Census()
         self._index = IdIndex(self._capacity)
         self._victims = Victims(np.array([0, self._capacity]))
 

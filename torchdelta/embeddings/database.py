@@ -82,7 +82,8 @@ class Database:
 
     def estimated_rows(self) -> int:
         with self._reporting("read"):
-            return int(self._db.property_int_value("rocksdb.estimate-num-keys") or 0)
+            keys = int(self._db.property_int_value("rocksdb.estimate-num-keys") or 0)
+        return max(keys - 1, 0)  # One is the header.
 
     def clear(self) -> None:
         with self._reporting("cleared"):

@@ -113,6 +113,13 @@ class KVTensor:
 
     __iter__ = None  # Or Python would iterate by indexing with 0, 1, 2 and never stop.
 
+    def find_records(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those of the ids that have a row, and their records."""
+        flat = inputs.flat_ids(ids)
+        with self.handle._reading() as database:
+            records, found = database.get(flat)
+        return torch.from_numpy(flat[found]), torch.from_numpy(records)
+
     def chunks(self, rows: int = _CHUNK) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields `(ids, records)` of up to `rows` rows, by rising id, with optimizer state."""
         inputs.whole_number("rows", rows)

@@ -88,7 +88,7 @@ class KVTable(KeyedTable):
     @property
     def approximate_rows(self) -> int:
         with self._lock:
-            return max(len(self._open()), self._open().database.estimated_rows())
+            return self._open().approximate_rows
 
     def read_records(self, ids: torch.Tensor) -> torch.Tensor:
         """A row for each id: its embedding, then its optimizer state. Raises for an unknown id."""

@@ -99,6 +99,12 @@ class Slots:
         ledger.fresh[rows] = False
         self._fresh, self._fresh_count = [], 0
 
+    def outdated(self, ledger: Ledger, rows: Ints | None) -> tuple[Ints, Ints]:
+        """The rows, among those or all, that `reload` is to take from an id, and those ids."""
+        rows = self.index.used.nonzero()[0] if rows is None else rows[self.index.used[rows]]
+        rows = rows[(ledger.scores[rows] == 0) | (ledger.owners[rows] != self.index.ids[rows])]
+        return rows, self.index.ids[rows]
+
     def reload(self, ledger: Ledger, rows: Ints | None) -> None:
         self._victims.forget()
         for start in range(0, self.rows if rows is None else len(rows), _CHUNK):

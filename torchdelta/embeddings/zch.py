@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -77,16 +78,26 @@ class ZchEmbeddingCollection(nn.Module):
     def forward(self, ids: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Looks up some or all tables. A bag may be given a tuple of its arguments.
 
-        Collective if sharded: all ranks name the same tables, in any order. If one table refuses,
-        those before it have made their lookups.
+        Collective if sharded: all ranks name the same tables, in any order. If one table has no
+        room, it raises TorchDeltaError, and none of them has changed.
         """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(ids)
         if unknown := [name for name in ids if name not in self._modules]:
             raise ValueError(f"There is no table {unknown[0]!r}, only {list(self._modules)}.")
-        return {
-            name: self[name](*ids[name]) if isinstance(ids[name], tuple) else self[name](ids[name])
+        calls = {
+            name: ids[name] if isinstance(ids[name], tuple) else (ids[name],)
             for name in self._modules
             if name in ids
         }
+        batches: dict[ZchTable, list[torch.Tensor]] = {}  # A table may have several names.
+        for name, arguments in calls.items():
+            if self[name].training:
+                batches.setdefault(self[name], []).extend(arguments[:1])
+        with ExitStack() as reservations:
+            for table, own in batches.items():
+                reservations.enter_context(table._room_for(own))
+            return {name: self[name](*arguments) for name, arguments in calls.items()}
 
     def stats(self) -> dict[str, dict[str, int]]:
         """Each table's `stats()`. Local."""

@@ -91,7 +91,15 @@ class ZchTable(KeyedTable):
                 f"rows must be from 0 to {self._slots.rows - 1:,}. Subtract `row_offset` from "
                 "global rows."
             )
+        if self._change_hooks:
+            lost, ids = self._slots.outdated(self._ledger(), places)
+            self._announce(ids, lost, ids)
         self._slots.reload(self._ledger(), places)
+
+    def owners_of(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The raw id that has each of these rows of `weight`, and whether one has. Local."""
+        index, places = self._slots.index, inputs.flat_ids(rows, "rows")
+        return torch.from_numpy(index.ids[places]), torch.from_numpy(index.used[places])
 
     def slots_of(self, ids: torch.Tensor) -> torch.Tensor:
         """Each id's row in `weight`, or -1 if it has none on this rank. Local; changes nothing."""

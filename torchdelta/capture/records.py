@@ -13,17 +13,15 @@ from torchdelta.storage.manifest import Piece
 from torchdelta.tables.base import Records
 from torchdelta.tracking.dirty import Ids
 
-_READ_ROWS = 1 << 14
-
 
 def record_bytes(entry: Entry) -> int:
     return 8 + entry.spec.shape[1] * entry.spec.dtype.itemsize
 
 
-def gather_records(label: str, name: str, entry: Entry, ids: Ids) -> list[Draft]:
+def gather_records(label: str, name: str, entry: Entry, ids: Ids) -> Iterator[Draft]:
+    """Those rows as they are now, however late the drafts are asked for."""
     assert entry.records is not None
-    chunks = map(entry.records.read, torch.from_numpy(ids).split(_READ_ROWS))
-    return list(_drafts(label, name, entry, chunks))
+    return _drafts(label, name, entry, entry.records.snapshot(torch.from_numpy(ids)))
 
 
 def stream_records(label: str, name: str, entry: Entry) -> Iterator[Draft]:

@@ -52,7 +52,7 @@ class RowCache:
         slots = self._index.find(ids)
         cached = slots >= 0
         hits, misses = slots[cached], (~cached).nonzero()[0]
-        self._written.add(ids[~self._dirty[slots] | ~cached])
+        self._written.add(ids)
         admitted, overflow = np.split(misses, [self._capacity - len(hits)])
         for start in range(0, len(overflow), _CHUNK):
             part = overflow[start : start + _CHUNK]

@@ -12,6 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from torchdelta.embeddings import KVTable, KVTensor, ZchTable
 from torchdelta.tables.base import Records, RecordTable, SlotTable, Span
 
+_READ_ROWS = 1 << 14
+
 
 class ZchAdapter(SlotTable):
     module: ZchTable
@@ -45,7 +47,7 @@ class ZchAdapter(SlotTable):
         return {"weight": self.weight, **self.module.row_buffers()}
 
     def owners(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.module.owners[rows], self.module.scores[rows] != 0
+        return self.module.owners_of(rows)
 
     def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
         return self.module.slots_of(ids)
@@ -97,13 +99,16 @@ class KVAdapter(RecordTable):
     def clear(self) -> None:
         self.module.clear()
 
-    def snapshot(self) -> Iterator[Records]:
-        return _read_once(KVTensor(self.module.create_checkpoint()))
+    def snapshot(self, ids: torch.Tensor | None = None) -> Iterator[Records]:
+        if ids is not None and len(ids) <= max(self.module.cache_rows, _READ_ROWS):
+            return iter([self.read(part) for part in ids.split(_READ_ROWS)])
+        # A copy would outgrow the cache, and training would wait while it is read from the disk.
+        return _read_once(KVTensor(self.module.create_checkpoint()), ids)
 
     def prefetch(self, ids: torch.Tensor) -> None:
         self.module.prefetch(ids)
 
 
-def _read_once(view: KVTensor) -> Iterator[Records]:
+def _read_once(view: KVTensor, ids: torch.Tensor | None) -> Iterator[Records]:
     with view.handle:
-        yield from view.chunks()
+        yield from view.chunks() if ids is None else map(view.find_records, ids.split(_READ_ROWS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,22 +10,23 @@ import numpy as np
 from torchdelta.capture.inventory import Entry
 from torchdelta.capture.replicas import dirty_on_any_rank
 from torchdelta.comm import Team
+from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.chain import Chain, row_blocks
 from torchdelta.storage.tensors import Spec
 from torchdelta.tracking.dirty import Ids, sorted_unique
 from torchdelta.tracking.optimizers import as_bits, rows_with_bits
 
+logger = logging.getLogger("torchdelta")
 
-def rows_unlike(
-    meeting: Meeting, chain: Chain | None, entries: Mapping[str, Entry]
-) -> dict[str, Ids]:
+
+def rows_unlike(meeting: Meeting, chain: Chain, entries: Mapping[str, Entry]) -> dict[str, Ids]:
     """The rows that would be stored otherwise than in `chain`; nothing if a rank cannot read it."""
-    own = (
-        {}
-        if chain is None
-        else {n: _compare(chain, n, e, meeting.team) for n, e in entries.items()}
-    )
+    try:
+        own = {name: _compare(chain, name, entry, meeting.team) for name, entry in entries.items()}
+    except CheckpointError as error:
+        logger.warning("%s The tables are written whole.", error)
+        own = {}
     found = dirty_on_any_rank(meeting, own)
     by_table: dict[tuple[str, ...], list[Ids]] = {}  # A table's tensors share one list of ids.
     for name, ids in found.items():

@@ -30,6 +30,7 @@ class Draft(NamedTuple):
 
 
 def _is_finite(values: torch.Tensor) -> bool:
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     if not values.is_floating_point() or not values.numel():
         return True
     # The extremes show any NaN or infinity, and take no temporary of the tensor's size.

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.plan import Growth
 from torchdelta.errors import describe
-from torchdelta.storage.log import VersionLog
+from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import File
-from torchdelta.storage.retention import COPY
 
 if TYPE_CHECKING:
     from torchdelta.capture.writer import Write
@@ -33,7 +32,7 @@ class Rebase:
         self, log: VersionLog, after: Write, drafts: Iterator[Draft], rank: int, growth: Growth
     ) -> None:
         self.state, self.growth_at_start = RUNNING, growth
-        self.start = 0
+        self.start, self._id = 0, ""
         self.files: list[File] = []
         self._log, self._rank = log, rank
         self._cancelled = False
@@ -52,7 +51,7 @@ class Rebase:
     def _run(self, after: Write, drafts: Iterator[Draft]) -> None:
         try:
             after.finished.wait()
-            self.start = after.manifest.number
+            self.start, self._id = after.manifest.key
             # At the interpreter's exit the main thread has ended, and waits for this one.
             while not (after.error or self._cancelled) and threading.main_thread().is_alive():
                 if (draft := next(drafts, None)) is None:
@@ -70,5 +69,5 @@ class Rebase:
 
     def _discard(self) -> None:
         with suppress(Exception):  # `gc` finds what is left.
-            own = f"-rank{self._rank}-{COPY}"
+            own = f"/{self._id}-rank{self._rank}-{COPY}"
             self._log.remove(self.start, [p for p in self._log.our_files(self.start) if own in p])

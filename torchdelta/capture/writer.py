@@ -14,9 +14,9 @@ from torchdelta.capture.drafts import Draft
 from torchdelta.capture.rebase import Rebase
 from torchdelta.comm import Channel, Decide
 from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_ranks
-from torchdelta.storage.log import VersionLog
+from torchdelta.storage.log import COMPACT, VersionLog
 from torchdelta.storage.manifest import File, Manifest
-from torchdelta.storage.retention import Retention
+from torchdelta.storage.retention import Retention, has_label
 from torchdelta.storage.route import foundation_for
 
 logger = logging.getLogger("torchdelta")
@@ -53,7 +53,7 @@ class Write:
         self.error: BaseException | None = None
         self.is_rebased = self.is_orphan = False
         self._to, self._log, self._channel = to, to.log, channel
-        self._drafts, self._rebase, self._timeout = drafts, rebase, timeout
+        self._drafts, self._rebase, self._timeout = iter(drafts), rebase, timeout
         self._spoiled = False
         # Not a daemon: a program that ends without `wait()` still gets its last version.
         self._thread = threading.Thread(target=self._run, name="torchdelta-write", daemon=False)
@@ -86,7 +86,7 @@ class Write:
             if self._channel.team.is_hub:
                 self._tidy()
         finally:
-            self._drafts = ()
+            self._drafts = iter(())
             self.finished.set()
 
     def _write_and_commit(self) -> None:
@@ -108,9 +108,10 @@ class Write:
 
     def _write_files(self) -> Any:
         rank, only_finite = self._channel.team.index, self._to.only_finite
-        files = [
-            d.write(self._log, self.manifest, rank, only_finite=only_finite) for d in self._drafts
-        ]
+        files = []
+        # No frame may hold the iterator: a traceback would keep its RocksDB handles alive.
+        while (draft := next(self._drafts, None)) is not None:
+            files.append(draft.write(self._log, self.manifest, rank, only_finite=only_finite))
         if self._spoiled:
             raise CheckpointError("training went on while the tables were still being written.")
         return tuple(files)
@@ -181,9 +182,8 @@ class Write:
         number, id, retention = self.manifest.number, self.manifest.id, self._to.retention
         try:
             # What a crashed writer left under this number can no longer be committed.
-            self._log.remove(
-                number, [path for path in self._log.our_files(number) if id not in path]
-            )
+            others = (path for path in self._log.our_files(number) if id not in path)
+            self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
             if self._to.keep is not None:
                 retention.delete(retention.find(self._to.keep, by_writer=True))
         except Exception as error:

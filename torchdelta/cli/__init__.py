@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from torchdelta.cli import compact, demo, diff, export, gc, inspect, ls, plans, verify
 from torchdelta.errors import TorchDeltaError
@@ -17,10 +18,13 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="torchdelta", description="Delta checkpoints for PyTorch recommenders."
-    )
+    parser = _Parser(prog="torchdelta", description="Delta checkpoints for PyTorch recommenders.")
     parser.add_argument("--version", action="version", version=version("torchdelta"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():

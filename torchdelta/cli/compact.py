@@ -22,13 +22,14 @@ def run(options: argparse.Namespace) -> int:
     if needed and not options.dry_run:
         with progress_bars() as show:
             expected = nbytes
+            show("compacting", 0, 0)
             nbytes = compact(log, manifest, lambda done: show("compacting", done, expected))
     version = f"version {manifest.number}, at step {manifest.step:,}"
     if options.json:
         done = {"needed": needed, "nbytes": nbytes, "dry_run": options.dry_run}
         print_json({"number": manifest.number, "step": manifest.step, **done})
     elif not needed:
-        print(f"There is nothing to compact in {version}.")
+        print(f"There is nothing to compact: {version}, is a base.")
     else:
         print(f"{'Would write' if options.dry_run else 'Wrote'} {size(nbytes)} for {version}.")
     return 0

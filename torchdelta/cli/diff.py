@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -36,16 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     log = terminal.open_log(options)
-    first, second = (
-        open_version(log, step, StoredModel) for step in (options.first, options.second)
-    )
+    with terminal.progress_bars() as show:
+        show("checking", 0, 0)
+        first, second = (
+            open_version(log, step, StoredModel) for step in (options.first, options.second)
+        )
     specs, other_specs = _specs(first), _specs(second)
     keys = [key for key in specs if other_specs.get(key) == specs[key]]
-    changes = {}
+    ranges = {key: list(_ranges(first, second, key)) for key in keys}
+    done, total = itertools.count(1), sum(map(len, ranges.values()))
+
+    def pairs(key: str) -> Iterator[tuple[Block, Block]]:
+        for rows in ranges[key]:
+            yield _read(first, key, *rows), _read(second, key, *rows)
+            show("comparing", next(done), total)
+
     with terminal.progress_bars() as show:
-        for done, key in enumerate(keys, 1):
-            changes[key] = _summarise(_blocks(first, second, key), options.top)
-            show("comparing", done, len(keys))
+        changes = {key: _summarise(pairs(key), options.top) for key in keys}
     incomparable = sorted((specs.keys() | other_specs.keys()).difference(keys))
     if options.json:
         terminal.print_json({"tensors": changes, "incomparable": incomparable})
@@ -76,18 +84,17 @@ def _specs(model: StoredModel) -> dict[str, Spec]:
     }
 
 
-def _blocks(first: StoredModel, second: StoredModel, key: str) -> Iterator[tuple[Block, Block]]:
-    def read(model: StoredModel, start: int, stop: int) -> Block:
-        if key in model.state and key not in model.shared:
-            return torch.arange(start, stop), torch.atleast_1d(model.state[key])[start:stop]
-        ids, values = model.chain.read(model.shared.get(key, f"model/{key}"), start, stop)
-        return ids, torch.atleast_1d(values)
-
+def _ranges(first: StoredModel, second: StoredModel, key: str) -> Iterator[tuple[int, int]]:
     if key in first.state:
-        ranges = row_blocks(Spec.of(first.state[key]))
-    else:
-        ranges = first.chain.blocks(f"model/{key}", second.chain)
-    return ((read(first, *block), read(second, *block)) for block in ranges)
+        return row_blocks(Spec.of(first.state[key]))
+    return first.chain.blocks(f"model/{key}", second.chain)
+
+
+def _read(model: StoredModel, key: str, start: int, stop: int) -> Block:
+    if key in model.state and key not in model.shared:
+        return torch.arange(start, stop), torch.atleast_1d(model.state[key])[start:stop]
+    ids, values = model.chain.read(model.shared.get(key, f"model/{key}"), start, stop)
+    return ids, torch.atleast_1d(values)
 
 
 def _summarise(blocks: Iterator[tuple[Block, Block]], top: int) -> dict[str, Any]:
@@ -95,7 +102,9 @@ def _summarise(blocks: Iterator[tuple[Block, Block]], top: int) -> dict[str, Any
     rows = changed = 0
     total, furthest_ids, furthest = 0.0, torch.empty(0, dtype=torch.int64), torch.empty(0).double()
     for pair in blocks:
-        ids = torch.from_numpy(np.union1d(pair[0][0], pair[1][0]))
+        (ids, _), (other_ids, _) = pair
+        if not torch.equal(ids, other_ids):
+            ids = torch.from_numpy(np.union1d(ids.numpy(), other_ids.numpy()))
         before, after = (_spread(block, ids) for block in pair)
         places = torch.from_numpy(rows_with_bits(as_bits(before) ^ as_bits(after)))
         wide = torch.complex128 if before.is_complex() else torch.float64

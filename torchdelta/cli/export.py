@@ -27,8 +27,10 @@ def run(options: argparse.Namespace) -> int:
         raise TorchDeltaError(f"cannot write {file}. Name a file in a directory that exists.")
     if file.exists() and not options.force:
         raise TorchDeltaError(f"{file} exists. Choose another name, or add --force.")
-    model = open_version(open_log(options), options.step, StoredModel)
-    tensors = model.tensors()
+    with progress_bars() as show:
+        show("checking", 0, 0)
+        model = open_version(open_log(options), options.step, StoredModel)
+        tensors = model.tensors()
     if left_out := [key for key in model.state if key not in tensors]:
         print(f"Left out, as they are not dense tensors: {', '.join(left_out)}.", file=sys.stderr)
     specs = {key: spec for key, (spec, _) in tensors.items()}

@@ -39,5 +39,6 @@ def run(options: argparse.Namespace) -> int:
         terminal.print_json({**deleted, "dry_run": options.dry_run})
     else:
         verb, files_size = "Would delete" if options.dry_run else "Deleted", terminal.size(nbytes)
-        print(f"{verb} {len(garbage.versions):,} versions: {len(files):,} files, {files_size}.")
+        versions = terminal.count(len(garbage.versions), "version")
+        print(f"{verb} {versions}: {terminal.count(len(files), 'file')}, {files_size}.")
     return 0

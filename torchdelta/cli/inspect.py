@@ -7,9 +7,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from torchdelta.capture.recorder import PUBLISH
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli import ls
-from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, print_table, size
+from torchdelta.cli.terminal import (
+    add_log_arguments,
+    count,
+    open_log,
+    print_json,
+    print_table,
+    size,
+)
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest
@@ -34,9 +42,10 @@ def run(options: argparse.Namespace) -> int:
         print_json({**ls.summary(manifest), **about, "tables": tables})
         return 0
     on = f" on version {manifest.parent[0]}" if manifest.parent and manifest.kind == "delta" else ""
+    purpose = "published" if manifest.purpose == PUBLISH else manifest.purpose
     print(
-        f"Version {manifest.number}, step {manifest.step:,}: a {manifest.purpose} {manifest.kind}"
-        f"{on}, {size(manifest.nbytes)}, from {manifest.world_size} rank(s)."
+        f"Version {manifest.number}, step {manifest.step:,}: a {purpose} {manifest.kind}"
+        f"{on}, {size(manifest.nbytes)}, from {count(manifest.world_size, 'rank')}."
     )
     rest = manifest.nbytes - sum(table["nbytes"] for table in tables.values())
     rows = [
@@ -84,15 +93,20 @@ def _plot(log: VersionLog, file: Path) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
     charts = figure.subplots(2, sharex=True)
     for chart, key, label in zip(
-        charts, ("nbytes", "rows"), ("bytes", "changed rows"), strict=True
+        charts, ("nbytes", "rows"), ("bytes written", "rows changed"), strict=True
     ):
         for kind, marker in (("delta", "."), ("base", "s")):
             points = [(v["step"], v[key]) for v in versions if v["kind"] == kind]
             chart.plot([x for x, _ in points], [y for _, y in points], marker, label=kind)
-        chart.set(ylabel=label, ylim=(0, 1.1 * max(1, *(v[key] for v in versions))))
+        # Beside a base, deltas would all lie on a linear axis's floor. This one also has a zero.
+        chart.set_yscale("symlog", linthresh=1)
+        values = [v[key] for v in versions]
+        chart.set(ylabel=label, ylim=(min(values) / 10 - 0.2, 3 * max(1, *values)))
         chart.yaxis.set_major_formatter(EngFormatter())
+        chart.grid(axis="y", alpha=0.3)
     charts[0].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     charts[1].set_xlabel("step")
+    charts[1].locator_params(axis="x", integer=True)
     if file.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise TorchDeltaError(f"cannot draw {file}. End its name in .png, .svg or .pdf.")
     figure.savefig(file)

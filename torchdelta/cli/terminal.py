@@ -18,7 +18,7 @@ from torchdelta.errors import CheckpointError
 from torchdelta.storage.log import VersionLog
 
 Show = Callable[[str, int, int], None]
-"""Moves the bar of that name to so much done, of so much."""
+"""Moves the bar of that name to so much done, of so much. A total of 0 is not yet known."""
 
 
 def whole(text: str) -> int:
@@ -55,12 +55,13 @@ def progress_bars() -> Iterator[Show]:
     """The bars go to standard error, if that is a terminal."""
     console = Console(stderr=True)
     tasks: dict[str, TaskID] = {}
-    with Progress(console=console, disable=not console.is_terminal, redirect_stdout=False) as bars:
+    is_off = not console.is_terminal
+    with Progress(console=console, disable=is_off, redirect_stdout=False, transient=True) as bars:
 
         def show(name: str, done: int, total: int) -> None:
             if name not in tasks:
-                tasks[name] = bars.add_task(name)
-            bars.update(tasks[name], completed=done, total=total)
+                tasks[name] = bars.add_task(name, total=None)
+            bars.update(tasks[name], completed=done, total=total or None)
 
         yield show
 
@@ -81,6 +82,10 @@ def print_table(headings: str, rows: Iterable[Iterable[Any]]) -> None:
     console = Console()
     console.width = console.width if console.is_terminal else 500  # A pipe gets whole lines.
     console.print(table)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def size(nbytes: int) -> str:

@@ -32,7 +32,10 @@ def run(options: argparse.Namespace) -> int:
             print(f"Lost steps: {_runs(lost, sorted(fault_at))}.")
     if found.damage:
         broken = sum(bool(verdict.fault) for verdict in found.verdicts)
-        raise CheckpointError(f"{broken} of {len(found.verdicts)} versions cannot be restored.")
+        raise CheckpointError(
+            f"{broken} of {len(found.verdicts)} versions cannot be restored. Bring the damaged "
+            "files back from a copy, or go on from a step that is restorable."
+        )
     return 0
 
 

@@ -36,6 +36,7 @@ class PublishRecorder(Recorder):
         self._table_codec = codec
         self._inherited: int | None = None  # Another run's version, until we have built on it.
         self._compared: set[str] = set()
+        self._was_in_doubt = False  # Whether the last version, too, had rows that nobody knew.
 
     def _codec(self, name: str, entry: Entry) -> str | None:
         return self._table_codec if entry.tables and can_encode(entry.spec) else None
@@ -62,24 +63,28 @@ class PublishRecorder(Recorder):
     ) -> dict[str, Ids]:
         if self.tip is None:
             return rows
-        if self.tip.manifest.number == self._inherited:
+        if is_inherited := self.tip.manifest.number == self._inherited:
             rows, self._compared = {}, set()  # The tracker counts from when it was built.
         # A table that is dirty all over every time, as under Adam, is compared only once.
         self._compared -= rows.keys()
         tables = {name: e for name, e in entries.items() if e.tables and not e.records}
         unknown = self._patchable(tables, tables) - rows.keys() - self._compared
-        if not meeting.agree(bool(unknown), any):
+        was_in_doubt, self._was_in_doubt = self._was_in_doubt, meeting.agree(bool(unknown), any)
+        # Were every version to cancel the copy, the chain would never end.
+        if not self._was_in_doubt or (was_in_doubt and self._rebase):
             return rows
         self.cancel_rebase()  # It may hold rows that changed and have now changed back.
         chain = self._read_tip(self.tip.manifest.number)
-        growth = chain and [chain.route.depth, chain.route.patch_bytes, chain.route.patch_bytes]
-        if growth := meeting.agree(growth, lambda all: None if None in all else all[0]):
-            assert chain is not None
+        if not meeting.agree(chain is not None, all):
+            return {}
+        assert chain is not None
+        if is_inherited:
+            depth, patches = chain.route.depth, chain.route.patch_bytes
+            growth = meeting.on_hub(lambda: [depth, patches, patches])
             self.tip = Tip(self.tip.manifest, Growth(*growth))
-            found = rows_unlike(meeting, chain, {name: entries[name] for name in unknown})
-            self._compared |= {n for n in found if 2 * len(found[n]) > entries[n].spec.shape[0]}
-            return {**rows, **found}
-        return {}
+        found = rows_unlike(meeting, chain, {name: entries[name] for name in unknown})
+        self._compared |= {n for n in found if 2 * len(found[n]) > entries[n].spec.shape[0]}
+        return {**rows, **found}
 
     def _read_tip(self, number: int) -> Chain | None:
         try:

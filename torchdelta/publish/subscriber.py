@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from numbers import Real
 
+import torch
 from torch import nn
 
 from torchdelta.capture.loading import ModelLoad, is_of_model
@@ -18,6 +19,7 @@ from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.tensors import Spec, blank
 
 logger = logging.getLogger("torchdelta")
 
@@ -41,6 +43,7 @@ class Subscriber:
         self._served: Manifest | None = None
         self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
         self._is_torn = False
+        self._room: torch.Tensor | None = None
         self._gate, self._polling, self._closed = Gate(), threading.Lock(), threading.Event()
         self._follower: threading.Thread | None = None
 
@@ -60,10 +63,12 @@ class Subscriber:
         served, newest = self._served, self._log.newest()
         if newest is None or self._is_current(newest):
             return 0.0
-        behind = served.number + 1 if served and served.number < newest else newest
-        for number in (behind, newest):
+        for number in self._unserved(served, newest):
             with suppress(CheckpointError):
-                return max(time.time() - self._log.manifest(number).created, 1e-3)
+                manifest = self._log.manifest(number)
+                if served and served.key == manifest.key:  # Only compacted.
+                    return 0.0
+                return max(time.time() - manifest.created, 1e-3)  # Clocks differ.
         return time.time() - served.created if served else float("inf")
 
     def poll(self) -> int | None:
@@ -89,7 +94,7 @@ class Subscriber:
         """Starts a thread that polls every `interval` seconds, until `close()`."""
         if isinstance(interval, bool) or not isinstance(interval, Real) or not float(interval) > 0:
             raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")
-        if self._follower is None:
+        if self._follower is None or not self._follower.is_alive():  # A fork leaves it behind.
             self._closed = threading.Event()
             self._follower = threading.Thread(
                 target=self._follow, args=(interval, self._closed), name="torchdelta-follow"
@@ -147,9 +152,17 @@ class Subscriber:
     def _is_current(self, number: int) -> bool:
         return self._served is not None and self._seen == (number, self._log.stamp(number))
 
+    def _unserved(self, served: Manifest | None, newest: int) -> Iterator[int]:
+        """Oldest first. The log is listed only if the first that comes to mind cannot be read."""
+        last = min(served.number, newest - 1) if served else 0
+        yield last + 1
+        yield from (number for number in self._log.folders() if number > last + 1)
+
     def _catch_up(self) -> None:
         """Serves the newest version, or else the newest good one and then raises."""
         newest = self._log.newest()
+        if newest is None and self._served:
+            raise CheckpointError(f"{self._log} has no versions any more. Check the store.")
         if newest is None or self._is_current(newest):
             return
         log = SearchedLog(self._log)
@@ -174,9 +187,11 @@ class Subscriber:
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
             load = ModelLoad(chain, self._model, for_serving=True)
-            if chain.route.is_short_cut and chain.route.patch_bytes <= _DECODED_AHEAD_BYTES:
-                chain.decode_ahead()
-            with self._gate.writing():
+            if chain.route.is_short_cut and chain.decoded_bytes <= _DECODED_AHEAD_BYTES:
+                chain.decode_ahead(self._room_for(chain.decoded_bytes))
+            # Tensors made in inference mode can be written only in it, and it is set by thread.
+            is_frozen = any(tensor.is_inference() for tensor in self._model.parameters())
+            with torch.inference_mode(is_frozen), self._gate.writing():
                 load.load_module_state()
                 try:
                     load.apply()
@@ -185,6 +200,13 @@ class Subscriber:
                     raise
                 self._served, self._is_torn = manifest, False
         self._seen = seen
+
+    def _room_for(self, nbytes: int) -> torch.Tensor:
+        """One buffer for all updates: fresh memory would cost more in page faults than the copy."""
+        if self._room is None or len(self._room) < nbytes:
+            with torch.inference_mode(False):
+                self._room = blank(Spec(torch.uint8, (nbytes + nbytes // 4,)))
+        return self._room
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -84,17 +84,25 @@ class Chain:
 
         try:
             state = json.loads(bytes(raw_bytes(self._own[STATE_ENTRY])))
-            return {part: tagged.decode(state[part], fetch) for part in parts}
+            return {part: tagged.decode(state.get(part), fetch) for part in parts}
         except (ValueError, TypeError, LookupError, RuntimeError) as error:
             raise self.route.unusable(f"its state cannot be decoded ({error!r})") from error
 
-    def decode_ahead(self) -> None:
-        """Decodes the patches now, at the cost of their memory, so that `fill` only copies."""
+    def decode_ahead(self, room: torch.Tensor) -> None:
+        """Decodes into `decoded_bytes` of `room`, so that `fill` only copies and reads no file."""
         for layers in filter(None, self._held):
             for index, (piece, ids, parts, codec) in enumerate(layers):
-                if ids is not None:
-                    rows = codec.decode(parts, self.specs[piece.tensor].dtype)
-                    layers[index] = Layer(piece, ids, {"": rows}, LOSSLESS)
+                rows = codec.decode(parts, self.specs[piece.tensor].dtype)
+                rows = room[: rows.nbytes].view(rows.dtype).view(rows.shape).copy_(rows)
+                room = room[_aligned(rows.nbytes) :]
+                layers[index] = Layer(
+                    piece, ids if ids is None else ids.clone(), {"": rows}, LOSSLESS
+                )
+
+    @property
+    def decoded_bytes(self) -> int:
+        pieces = (piece for file in self.route.files for piece in file.pieces)
+        return sum(_aligned(Spec(self.specs[p.tensor].dtype, p.shape).nbytes) for p in pieces)
 
     @torch.no_grad()
     def fill(self, targets: Mapping[str, Sequence[Shard]], sinks: Mapping[str, Sink]) -> None:
@@ -143,26 +151,41 @@ class Chain:
 
     def read(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The ids and values of the rows in one of `blocks`. A scalar counts as row 0."""
-        ids, parts = self.read_encoded(name, start, stop)
-        return ids, self.manifest.codec(name).decode(parts, self.specs[name].dtype)
+        dtype, shape = self.specs[name]
+        if name in self.manifest.keyed:
+            ids, parts = self._newest_records(name, start, stop)
+            return ids, self.manifest.codec(name).decode(parts, dtype)
+        block = blank(Spec(dtype, shape and (stop - start, *shape[1:])))
+        for layer in self._layers(name, start, stop):
+            layer.copy_into(block, (start, *[0] * (len(shape) - 1)))
+        return torch.arange(start, stop, device="cpu"), block
 
-    def read_encoded(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
-        """The same as they are stored, since encoding them again could change them."""
-        (dtype, shape), is_keyed = self.specs[name], name in self.manifest.keyed
-        rows = 0 if is_keyed else stop - start
-        layout = self.manifest.codec(name).layout(Spec(dtype, shape and (rows, *shape[1:])))
-        blocks = {suffix: blank(spec) for suffix, spec in layout.items()}
-        if is_keyed:
-            return self._newest_records(name, start, stop, blocks)
-        for piece, ids, parts, _ in self._layers(name, start, stop):
-            for suffix, part in parts.items():
-                plain = Layer(replace(piece, shape=tuple(part.shape)), ids, {"": part}, LOSSLESS)
-                plain.copy_into(blocks[suffix], (start, *[0] * (len(shape) - 1)))
-        return torch.arange(start, stop, device="cpu"), blocks
+    def merged(self, name: str, start: int, stop: int) -> Iterator[Layer]:
+        """One of `blocks` as it is stored, since encoding it again could change it."""
+        (dtype, shape), codec = self.specs[name], self.manifest.codec(name)
+        if name in self.manifest.keyed:
+            ids, parts = self._newest_records(name, start, stop)
+            yield Layer(Piece(name, (0, 0), (len(ids), *shape[1:]), "ids"), ids, parts, codec)
+        elif name not in self.manifest.codecs:
+            _, block = self.read(name, start, stop)
+            piece = Piece(name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape))
+            yield Layer(piece, None, {"": block}, codec)
+        else:
+            # Shards of a row's columns were encoded apart, so they stay apart.
+            pieces = (p for file in self.route.files for p in file.pieces if p.tensor == name)
+            for left, right in itertools.pairwise(
+                sorted({shape[1], *(p.offset[1] for p in pieces)})
+            ):
+                piece = Piece(name, (start, left), (stop - start, right - left))
+                layout = codec.layout(Spec(dtype, piece.shape))
+                strip = Layer(piece, None, {s: blank(spec) for s, spec in layout.items()}, codec)
+                for layer in self._layers(name, start, stop):
+                    layer.copy_encoded_into(strip)
+                yield strip
 
-    def _newest_records(
-        self, name: str, start: int, stop: int, empty: Parts
-    ) -> tuple[torch.Tensor, Parts]:
+    def _newest_records(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
+        layout = self.manifest.codec(name).layout(self.specs[name])
+        empty: Parts = {suffix: blank(spec) for suffix, spec in layout.items()}
         found = [(torch.empty(0, dtype=torch.int64, device="cpu"), empty)]
         for layer in self._layers(name, start, stop):
             assert layer.ids is not None
@@ -192,6 +215,10 @@ class Chain:
         file = self.route.files[index]
         entries = self.log.load(file, check=False)
         return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % 64
 
 
 def row_blocks(spec: Spec, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:

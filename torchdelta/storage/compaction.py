@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchdelta.errors import CheckpointError
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.log import VersionLog, manifest_name
-from torchdelta.storage.manifest import File, Manifest, Piece
-from torchdelta.storage.retention import COMPACT
+from torchdelta.storage.layers import Layer
+from torchdelta.storage.log import COMPACT, VersionLog, manifest_name
+from torchdelta.storage.manifest import File, Manifest
 
 
 def needs_compacting(manifest: Manifest) -> bool:
-    """False for a version that is one copy of each tensor already."""
-    if manifest.foundation is not None:
-        return any(file.inherited for file in manifest.foundation)
-    return not manifest.whole.issuperset(manifest.tensors)
+    """A streamed base keeps its foundation: by that, retention knows that its copy is finished."""
+    return manifest.kind == "delta"
 
 
 def bytes_to_compact(manifest: Manifest) -> int:
@@ -32,39 +30,52 @@ def bytes_to_compact(manifest: Manifest) -> int:
 
 def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]) -> int:
     """Returns the bytes written, which `progress` is told of as they grow."""
-    chain = Chain(log, manifest, wanted=lambda name: name not in manifest.whole, pinned=False)
     number, attempt = manifest.number, secrets.token_hex(8)
     files: list[File] = []
     written = 0
+
+    def discard() -> None:
+        log.remove(number, [path for path in log.our_files(number) if attempt in path])
+
     try:
-        for name, (_, shape) in chain.specs.items():
-            for start, stop in chain.blocks(name):
-                ids, parts = chain.read_encoded(name, start, stop)
-                entries = {name + suffix: part for suffix, part in parts.items()}
-                piece = Piece(name, (start, *[0] * (len(shape) - 1)), (len(ids), *shape[1:]))
-                if name in manifest.keyed:
-                    entries["ids"], piece = ids, replace(piece, offset=(0, 0), ids="ids")
-                file = log.write(number, attempt, 0, f"{COMPACT}{len(files)}", entries)
-                files.append(replace(file, pieces=(piece,)))
-                progress(written := written + file.nbytes)
+        for piece, ids, parts, _ in _merged_layers(log, manifest):
+            entries = {piece.key + suffix: part for suffix, part in parts.items()}
+            if piece.ids and ids is not None:
+                entries[piece.ids] = ids
+            file = log.write(number, attempt, 0, f"{COMPACT}{len(files)}", entries)
+            files.append(replace(file, pieces=(piece,)))
+            progress(written := written + file.nbytes)
         compacted = replace(manifest, foundation=tuple(files))
         _check_still_there(log, compacted)
-    except BaseException:
-        log.remove(number, [path for path in log.our_files(number) if attempt in path])
+    except BaseException as error:
+        discard()
+        if isinstance(error, Exception) and not log.has(number):
+            raise _deleted(log, number) from error
         raise
     log.directory.commit(manifest_name(number), compacted.to_bytes(), replace=True)
     try:
         _check_still_there(log, compacted)
     except CheckpointError:
         log.directory.remove(manifest_name(number))  # We brought back what was being deleted.
+        discard()
         raise
     return written
+
+
+def _merged_layers(log: VersionLog, manifest: Manifest) -> Iterator[Layer]:
+    chain = Chain(log, manifest, wanted=lambda name: name not in manifest.whole, pinned=False)
+    for name in chain.specs:
+        for block in chain.blocks(name):
+            yield from chain.merged(name, *block)
 
 
 def _check_still_there(log: VersionLog, manifest: Manifest) -> None:
     paths = [manifest_name(manifest.number), *(file.path for file in manifest.all_files)]
     if not all(map(log.directory.exists, paths)):
-        raise CheckpointError(
-            f"version {manifest.number} was deleted from {log} while it was being compacted. "
-            "Compact a newer one."
-        )
+        raise _deleted(log, manifest.number)
+
+
+def _deleted(log: VersionLog, number: int) -> CheckpointError:
+    return CheckpointError(
+        f"version {number} was deleted from {log} during its compaction. Compact a newer one."
+    )

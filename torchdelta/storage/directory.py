@@ -7,7 +7,7 @@ import mmap
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,8 +18,12 @@ import torch
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
+from torchdelta.storage.lanes import Lanes
+
 PathLike = str | os.PathLike[str]
 Chunks = Iterable[bytes | memoryview]
+
+_SLICE_BYTES = 2 << 20
 
 
 def open_directory(path: PathLike) -> Directory:
@@ -38,6 +42,7 @@ class Directory:
 
     def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
         self.fs, self.root = fs, root.rstrip("/")
+        self._lanes = Lanes()
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
@@ -74,17 +79,31 @@ class Directory:
             self.fs.get_file(self.path(name), spool.name)
             return _map(spool.name, checksum)
 
-    def write(self, name: str, chunks: Chunks, *, durable: bool = True) -> tuple[int, str]:
-        """Writes a new file, and returns its size and checksum."""
-        digest, size = xxhash.xxh3_64(), 0
+    def write(
+        self, name: str, chunks: Chunks, *, durable: bool = True, in_bulk: bool = False
+    ) -> tuple[int, str]:
+        """Writes a new file, and returns its size and checksum.
+
+        Nobody waits for one written `in_bulk`, so it gives way to others and is not cached.
+        """
+        digest, size, sent = xxhash.xxh3_64(), 0, 0
         self._make_parent(name)
-        with self.fs.open(self.path(name), "wb") as file:
-            for chunk in chunks:
+        with (
+            self._lanes.enter(is_slow=in_bulk) as give_way,
+            self.fs.open(self.path(name), "wb") as file,
+        ):
+            for chunk in _slices(chunks):
                 digest.update(chunk)
                 size += len(chunk)
                 file.write(chunk)
+                if size - sent >= _SLICE_BYTES:
+                    self._send_on(file, 0 if in_bulk else sent)
+                    sent = size
+                    give_way()
             if durable:
                 self._flush(file)
+            if in_bulk:
+                self._send_on(file, 0)
         return size, digest.hexdigest()
 
     def commit(
@@ -112,6 +131,9 @@ class Directory:
 
     def _flush(self, file: fsspec.spec.AbstractBufferedFile) -> None:
         """Closing the file is what stores it."""
+
+    def _send_on(self, file: fsspec.spec.AbstractBufferedFile, start: int) -> None:
+        """Its buffer does that by itself."""
 
 
 class LocalDirectory(Directory):
@@ -148,6 +170,17 @@ class LocalDirectory(Directory):
     def _flush(self, file: fsspec.spec.AbstractBufferedFile) -> None:
         file.flush()
         os.fsync(file.fileno())
+
+    def _send_on(self, file: fsspec.spec.AbstractBufferedFile, start: int) -> None:
+        """Has the disk start on what follows `start`, and uncaches what of that it has already."""
+        with suppress(AttributeError, OSError):  # Only a hint, which not every system takes.
+            os.posix_fadvise(file.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _slices(chunks: Chunks) -> Iterator[memoryview]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), _SLICE_BYTES):
+            yield memoryview(chunk)[start : start + _SLICE_BYTES]
 
 
 def _map(path: str, checksum: str | None) -> dict[str, torch.Tensor]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from torchdelta.storage.codecs import Codec, Parts
+from torchdelta.storage.codecs import LOSSLESS, Codec, Parts
 from torchdelta.storage.manifest import Manifest, Piece
 from torchdelta.storage.tensors import Spec
 
@@ -54,8 +56,32 @@ class Layer(NamedTuple):
         if self.ids is None:
             target.copy_(rows)
         else:
-            ids = (self.ids[ours[0]] - corner[0]).to(target.device)
-            target.index_copy_(0, ids, rows.to(target.device))
+            _scatter(target, self.ids[ours[0]] - corner[0], rows)
+
+    def copy_encoded_into(self, strip: Layer) -> None:
+        """The same without decoding. The piece has all of the strip's columns, or none."""
+        (row, column), corner = self.piece.offset, strip.piece.offset
+        if not column <= corner[1] < column + self.piece.shape[1]:
+            return
+        for suffix, part in self.parts.items():
+            # Only the first part has the table's columns. The others describe whole rows.
+            piece = replace(
+                self.piece, offset=(row, corner[1] if suffix else column), shape=part.shape
+            )
+            Layer(piece, self.ids, {"": part}, LOSSLESS).copy_into(strip.parts[suffix], corner)
+
+
+def _scatter(target: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    if target.is_cpu and target.dim() == 2 and target.stride(1) == rows.stride(1) == 1:
+        # Readers wait for this. Torch copies number by number, at half the speed of row by row.
+        row = np.dtype((np.void, target.shape[1] * target.itemsize))
+        into, values = (
+            t.detach().view(torch.uint8).numpy().view(row)[:, 0] for t in (target, rows)
+        )
+        into[ids.numpy()] = values
+        torch.autograd.graph.increment_version(target)  # By which a tracker learns of the write.
+    else:
+        target.index_copy_(0, ids.to(target.device), rows.to(target.device))
 
 
 def fits(piece: Piece, entries: Mapping[str, torch.Tensor], manifest: Manifest) -> bool:

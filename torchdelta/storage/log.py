@@ -19,6 +19,9 @@ from torchdelta.storage.tensors import serialize
 
 logger = logging.getLogger("torchdelta")
 
+COPY, COMPACT = "copy", "compact"
+"""The labels of files that are written long before a manifest names them."""
+
 _WRITER, _LATEST = "writer.json", "latest.json"
 _VERSION_FOLDER = re.compile(r"[0-9]{10}")
 _OUR_FILE = re.compile(r"[0-9a-f]{16}-rank\d+-\w+\.safetensors|manifest\.json\.[0-9a-f]{16}\.tmp")
@@ -53,24 +56,35 @@ class VersionLog:
         return self.directory.root
 
     def has(self, number: int) -> bool:
-        return self.directory.exists(manifest_name(number))
+        try:
+            return self.directory.exists(manifest_name(number))
+        except Exception as error:  # Each file system has types of its own.
+            raise self._unreachable(error) from error
 
     def stamp(self, number: int) -> object:
         """Changes if the version is replaced, as when the directory is emptied and used again."""
         try:
             return self.directory.stamp(manifest_name(number))
-        except OSError:
+        except FileNotFoundError:
             return None
+        except Exception as error:
+            raise self._unreachable(error) from error
 
     def folders(self) -> list[int]:
         """The numbers in use, committed or not, oldest first."""
         try:
             return sorted(map(int, filter(_VERSION_FOLDER.fullmatch, self.directory.names())))
-        except OSError as error:
-            raise CheckpointError(f"cannot list the versions in {self}: {error}.") from error
+        except Exception as error:
+            raise self._unreachable(error) from error
 
     def newest_first(self) -> Iterator[int]:
-        return filter(self.has, reversed(self.folders()))
+        listed, is_empty = None, True
+        # If retention took all that were listed, it did so for a newer one.
+        while is_empty and (folders := self.folders()) != listed:
+            listed = folders
+            for number in filter(self.has, reversed(folders)):
+                is_empty = False
+                yield number
 
     def newest(self) -> int | None:
         """The newest version's number, in a few look-ups however many there are."""
@@ -122,6 +136,8 @@ class VersionLog:
     ) -> File:
         """Stores a file for a version to come. `id` keeps rival writers off each other's files."""
         name = f"{_folder(number)}/{id}-rank{rank}-{label}.safetensors"
+        if label.startswith((COPY, COMPACT)):
+            return File(name, *self.directory.write(name, serialize(tensors), in_bulk=True))
         return File(name, *self.directory.write(name, serialize(tensors)))
 
     def claim(self, writer: str, newest: int | None, tip: int | None) -> None:
@@ -168,11 +184,18 @@ class VersionLog:
             "directory of its own."
         )
 
+    def _unreachable(self, error: Exception) -> CheckpointError:
+        return CheckpointError(
+            f"cannot list the versions in {self}: {error}. Check the path, the store and access."
+        )
+
     def _note(self, name: str) -> dict[str, Any]:
         try:
             note = json.loads(self.directory.read(name))
-        except (OSError, ValueError, RecursionError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
             return {}
+        except Exception as error:
+            raise self._unreachable(error) from error
         return note if isinstance(note, dict) else {}
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-from torchdelta.storage.log import VersionLog, manifest_name
+from torchdelta.errors import CheckpointError
+from torchdelta.storage.log import COMPACT, COPY, VersionLog, manifest_name
 
-COPY, COMPACT = "copy", "compact"
-"""The labels of files that are written long before a manifest names them."""
-
-_COMPACTION_SECONDS = 24 * 3600
+_ABANDONED_AFTER = 24 * 3600  # Seconds. Whoever wrote a file so long ago will not name it now.
 
 
 class Garbage(NamedTuple):
@@ -26,6 +25,10 @@ class _Needs(NamedTuple):
     paths: frozenset[str]
 
 
+class _Vanished(Exception):
+    """Someone else deleted a version that was listed a moment ago."""
+
+
 class Retention:
     def __init__(self, log: VersionLog) -> None:
         self._log = log
@@ -33,6 +36,11 @@ class Retention:
 
     def find(self, keep: int | None, *, by_writer: bool) -> Garbage:
         """Anyone but the writer spares what it may be using, and also looks for crashes' litter."""
+        while True:
+            with suppress(_Vanished):
+                return self._find(keep, by_writer)
+
+    def _find(self, keep: int | None, by_writer: bool) -> Garbage:
         log, folders = self._log, self._log.folders()
         committed = [number for number in folders if log.has(number)]
         if not committed:
@@ -61,8 +69,11 @@ class Retention:
     def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> None:
         for number in garbage.versions:
             self._log.directory.remove(manifest_name(number), durable=True)
+        doomed = set(garbage.versions)
         for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)
+            if number in doomed:  # A compaction that ended just now has put its manifest back.
+                self._log.remove(number, [manifest_name(number)])
             if progress:
                 progress(done, len(garbage.files))
 
@@ -71,17 +82,23 @@ class Retention:
     ) -> int | None:
         """The version after which the present writer began a copy that no base names yet."""
         for number in reversed(committed):
-            if number > taken_over_at and (copies := _labelled(listed.get(number, []), COPY)):
+            copies = [path for path in listed[number] if has_label(path, COPY)]
+            if copies and number > taken_over_at:
                 later = (self._needs_of(other).paths for other in committed if other > number)
-                return None if any(not paths.isdisjoint(copies) for paths in later) else number
+                is_named = any(not paths.isdisjoint(copies) for paths in later)
+                return None if is_named or not any(map(self._is_recent, copies)) else number
         return None
 
     def _is_young(self, path: str, is_copying: bool) -> bool:
-        if _labelled([path], COPY):
+        if has_label(path, COPY):
             return is_copying
-        if _labelled([path], COMPACT) or path.endswith(".tmp"):
-            return time.time() - self._log.directory.modified(path) < _COMPACTION_SECONDS
-        return False
+        return (has_label(path, COMPACT) or path.endswith(".tmp")) and self._is_recent(path)
+
+    def _is_recent(self, path: str) -> bool:
+        try:
+            return time.time() - self._log.directory.modified(path) < _ABANDONED_AFTER
+        except FileNotFoundError:  # Its writer is at work.
+            return True
 
     def _with_ancestors(self, roots: Iterable[int], committed: set[int]) -> set[int]:
         needed: set[int] = set()
@@ -94,11 +111,19 @@ class Retention:
 
     def _needs_of(self, number: int) -> _Needs:
         if number not in self._needs:
-            manifest = self._log.manifest(number)
+            try:
+                manifest = self._log.manifest(number)
+            except CheckpointError as error:
+                if not self._log.has(number):
+                    raise _Vanished from error
+                raise CheckpointError(
+                    f"{error} Nothing is deleted, as that version may need it. Bring the file "
+                    "back from a copy, or keep fewer versions."
+                ) from error
             parent = manifest.parent[0] if manifest.parent and manifest.kind == "delta" else None
             self._needs[number] = _Needs(parent, frozenset(f.path for f in manifest.all_files))
         return self._needs[number]
 
 
-def _labelled(paths: Iterable[str], label: str) -> list[str]:
-    return [path for path in paths if path.rpartition("-")[2].startswith(label)]
+def has_label(path: str, label: str) -> bool:
+    return path.rpartition("-")[2].startswith(label)

@@ -27,12 +27,17 @@ class Verification:
         self._faults: dict[str, str | None] = {}
         # For each version: its id, and the fault of each tensor that cannot be rebuilt.
         self._broken: dict[int, tuple[str, dict[str, str]]] = {}
-        numbers = list(log.newest_first())[::-1]
-        for done, number in enumerate(numbers, 1):
-            self.verdicts.append(self._judge(number))
-            progress(done, len(numbers))
-        # Retention removes a manifest before its files, so a version it took has none by now.
-        self.verdicts = [v for v in self.verdicts if not v.fault or log.has(v.number)]
+        while True:
+            stamps = {number: log.stamp(number) for number in reversed(list(log.newest_first()))}
+            self.verdicts, self._broken = [], {}
+            for done, number in enumerate(stamps, 1):
+                self.verdicts.append(self._judge(number))
+                progress(done, len(stamps))
+            # A manifest goes or changes before its files do, so this tells damage from deletion.
+            stale = {v.number for v in self.verdicts if v.fault and _changed(log, v.number, stamps)}
+            self.verdicts = [verdict for verdict in self.verdicts if verdict.number not in stale]
+            if not stale or (self.verdicts and not self.damage and not any(map(log.has, stale))):
+                break
 
     @property
     def damage(self) -> list[str]:
@@ -84,3 +89,7 @@ class Verification:
             except CheckpointError as error:
                 self._faults[file.path] = str(error)
         return self._faults[file.path]
+
+
+def _changed(log: VersionLog, number: int, stamps: dict[int, object]) -> bool:
+    return stamps[number] is None or log.stamp(number) != stamps[number]

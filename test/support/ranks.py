@@ -22,7 +22,8 @@ DEADLINE = 60
 
 # Ranks are forked from a server that has imported torch already, which saves seconds for each.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torchdelta", "torch._dynamo", "pytest", "hypothesis"])
+PRELOADED = ["torchdelta", "torch._dynamo", "pytest", "hypothesis"]
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def run_ranks(size, function, *args, deadline=DEADLINE, **kwargs):

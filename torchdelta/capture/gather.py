@@ -78,7 +78,7 @@ def gather_state(state: Mapping[str, Any], common: Mapping[str, Entry]) -> Draft
             entries[name] = tensor.detach().to("cpu", copy=True)
         return names[id(tensor)]
 
-    encoded = {part: tagged.encode(value, keep, part) for part, value in state.items()}
+    encoded = {part: tagged.encode(value, keep, part, names) for part, value in state.items()}
     text = bytearray(json.dumps(encoded, separators=(",", ":")).encode())
     entries[STATE_ENTRY] = torch.frombuffer(text, dtype=torch.uint8)
     return Draft("state", entries, is_state=True)

@@ -24,11 +24,15 @@ def is_of_model(name: str) -> bool:
 
 
 class ModelLoad:
-    """Checks `model` against a version when it is built."""
+    """Checks the live model against a version when it is built.
 
-    def __init__(self, chain: Chain, model: nn.Module, *, for_serving: bool) -> None:
-        self._chain, self._model = chain, model
-        inventory = Inventory(model, (), for_serving=for_serving)
+    `relaid` names the tables that fit, although their layout is not what it was.
+    """
+
+    def __init__(self, chain: Chain, inventory: Any, for_serving: bool = True) -> None:
+        if isinstance(inventory, nn.Module):  # INTERIM
+            inventory = Inventory(inventory, None, for_serving=for_serving)
+        self._chain, self._model, self._direct = chain, inventory.model, inventory.direct
         self._tables, live = inventory.tables, inventory.state["model"]
         by_handle = {id(entry.handle): entry for entry in inventory.entries.values()}
         entries = {
@@ -40,7 +44,7 @@ class ModelLoad:
         stored = chain.state(shapes, "model", "tables")
         self._sinks = {name: e.records for name, e in inventory.entries.items() if e.records}
         faults = [
-            *_layout_faults(stored["tables"], inventory.state["tables"]),
+            *_layout_faults(stored["tables"], inventory),
             *self._faults(stored["model"], live, entries),
             *name_faults("the model", chain.manifest.keyed, self._sinks),
         ]
@@ -49,6 +53,12 @@ class ModelLoad:
         self.entries = {name: entries[name.removeprefix(MODEL)] for name in names}
         handles = {name: entry.handle for name, entry in self.entries.items()}
         self._state = chain.state(handles, "model")["model"]
+        # Those of them that differed between the ranks are in each rank's own state.
+        self._copies = [
+            (entries[key], self._state[key]) for key in self._direct if MODEL + key not in names
+        ]
+        layouts = inventory.state["tables"]
+        self.relaid = {name for name in layouts if stored["tables"].get(name) != layouts[name]}
 
     def load_module_state(self) -> Callable[[], None]:
         """Loads what modules keep by `set_extra_state`, which alone may refuse. Returns an undo."""
@@ -75,11 +85,22 @@ class ModelLoad:
             )
             for table in indexed
         }
-        self._chain.fill({**targets, **(more or {})}, self._sinks)
+        # Asked for first, since it may flush a cache into the tensors.
         wrapped = self._model.state_dict(keep_vars=True)
-        for key in wrapped:
-            wrapped[key] = self._state[plain_name(self._model, key)]
-        self._model.load_state_dict(wrapped)  # For what is filled, a copy to itself: free.
+        self._chain.fill({**targets, **(more or {})}, self._sinks)
+        for entry, value in self._copies:
+            if entry.replicated and entry.handle is not value:
+                entry.handle.copy_(value)
+        for key in list(wrapped):
+            if (plain := plain_name(self._model, key)) in self._direct:
+                del wrapped[key]
+            else:
+                wrapped[key] = self._state[plain]
+        with ExitStack() as stack:
+            for table in self._tables.values():
+                stack.enter_context(table.already_loaded())
+            # For what is filled, this is a copy to itself: free.
+            self._model.load_state_dict(wrapped, **({"strict": False} if self._direct else {}))
         for name, rows in written.items():
             indexed[name].rows_loaded(rows)
 
@@ -101,11 +122,10 @@ class ModelLoad:
                 yield f"{key} is tied to {tied_to[id(value)]} only in the model"
 
 
-def _layout_faults(stored: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[str]:
-    for table in sorted(stored.keys() & live.keys()):
-        for setting, now in live[table].items():
-            if (then := stored[table].get(setting)) != now:
-                yield f"table {table!r} had {setting}={then!r} and now has {now!r}"
+def _layout_faults(stored: Mapping[str, Any], live: Inventory) -> Iterator[str]:
+    for name in sorted(stored.keys() & live.tables.keys()):
+        for fault in live.tables[name].layout_faults(stored[name], for_serving=live.for_serving):
+            yield f"table {name!r} {fault}"
 
 
 def name_faults(owner: str, stored: Iterable[str], live: Iterable[str]) -> Iterable[str]:

@@ -15,13 +15,14 @@ from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.plan import PATCH_SHARE, Growth, Plan, Sizes, Tip
 from torchdelta.capture.rebase import DONE, FAILED, Rebase
 from torchdelta.capture.survey import Replication, dirty_rows
+from torchdelta.capture.table_rules import share_rules
 from torchdelta.capture.writer import Destination, Write
 from torchdelta.comm import Channel
 from torchdelta.errors import CheckpointError, describe
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.storage.log import VersionLog
+from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.retention import COPY, Retention
+from torchdelta.storage.retention import Retention
 from torchdelta.storage.route import Route
 from torchdelta.tracking import Delta, ModelDeltaTracker
 from torchdelta.tracking.base import HOOK_CONSUMERS
@@ -71,11 +72,13 @@ class Recorder:
         self._timeout, team = timeout, meeting.team
         if self._next_number is None:
             self._claim(meeting)
-        optimizers = () if self._for_serving else self._tracker.optimizers
+        optimizers = None if self._for_serving else self._tracker.optimizers
         inventory = Inventory(self._tracker.model, optimizers, for_serving=self._for_serving)
         delta = self._tracker.take(self._consumer)
         try:
             rows = dirty_rows(meeting, inventory, delta)
+            if inventory.planned and not self._for_serving:
+                more = {**more, "rules": share_rules(meeting, inventory.rules)}
             patches = {name: rows[name] for name in self._patchable(inventory.entries, rows)}
             entries = self._replication.common(meeting, inventory, patches)
             rows = self._complete(meeting, entries, rows)
@@ -89,6 +92,7 @@ class Recorder:
                 own, lambda all: [max(all)[0], min(s for _, s in all)]
             )
         except BaseException:
+            drafts = iter(())  # The traceback would keep their RocksDB checkpoints on disk.
             self._tracker.abort(delta)
             raise
         if progress == FAILED or not growth.depth:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,9 @@ class StoredModel:
         self.chain = Chain(log, log.manifest(number), wanted=is_of_model, pinned=pinned)
         shapes = {name: blank(spec, "meta") for name, spec in self.chain.specs.items()}
         names = {id(shape): name for name, shape in shapes.items()}
-        self.state: dict[str, Any] = self.chain.state(shapes, "model")["model"]
+        stored = self.chain.state(shapes, "model", "orders")
+        self.state: dict[str, Any] = stored["model"]
+        self._orders = stored["orders"] or []
         self.shared = {key: names[id(v)] for key, v in self.state.items() if id(v) in names}
         self.keyed = {
             name.removeprefix(MODEL).removesuffix(RECORDS): name
@@ -41,11 +44,24 @@ class StoredModel:
             for key, value in self.state.items()
             if isinstance(value, torch.Tensor) and value.layout is torch.strided
         }
+        for order in self._orders:
+            found |= {key: (found[key][0], self._sorted(key, **order)) for key in order["keys"]}
         for prefix, name in self.keyed.items():
             (dtype, (_, width)), rows = self.chain.specs[name], sum(map(len, self._blocks(name, 0)))
             found[prefix + "ids"] = Spec(torch.int64, (rows,)), self._blocks(name, 0)
             found[prefix + RECORDS] = Spec(dtype, (rows, width)), self._blocks(name)
         return found
+
+    def _sorted(self, key: str, keys: list[str], cuts: list[int]) -> Iterator[torch.Tensor]:
+        """For a tensor that is stored in another order than the state dict has it."""
+        for start, stop in itertools.pairwise([*cuts, len(self.state[key])]):
+            values, by = (self._rows(each, start, stop) for each in (key, keys[0]))
+            yield values[by.argsort(stable=True)]
+
+    def _rows(self, key: str, start: int, stop: int) -> torch.Tensor:
+        if key in self.shared:
+            return self.chain.read(self.shared[key], start, stop)[1]
+        return self.state[key][start:stop]
 
     def _blocks(self, name: str, part: int = 1) -> Iterator[torch.Tensor]:
         return (self.chain.read(name, *block)[part] for block in self.chain.blocks(name))

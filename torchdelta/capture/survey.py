@@ -22,7 +22,8 @@ def dirty_rows(meeting: Meeting, inventory: Inventory, delta: Delta) -> dict[str
     sharded = {name for name, table in inventory.tables.items() if table.is_sharded}
     dirty = dirty_on_any_rank(meeting, {t: _NO_ROWS if t in sharded else own[t] for t in own})
     dirty.update({table: own[table] for table in sharded & dirty.keys()})
-    return {
+    constant = {name: _NO_ROWS for name, entry in inventory.entries.items() if entry.constant}
+    return constant | {
         name: dirty[tables[0]] if len(tables) == 1 else sorted_unique([dirty[t] for t in tables])
         for name, entry in inventory.entries.items()
         if (tables := entry.tables) and all(table in dirty for table in tables)
@@ -40,7 +41,7 @@ class Replication:
         self, meeting: Meeting, inventory: Inventory, patches: Mapping[str, Ids]
     ) -> dict[str, Entry]:
         """The entries to store once. An unequal one goes in each rank's state, or is the hub's."""
-        entries = inventory.entries
+        entries = {n: replace(e, shards=()) if e.spare else e for n, e in inventory.entries.items()}
         if meeting.team.size > 1:
             _refuse_unsharded_records(entries)
             rewritten = {name for name, table in inventory.tables.items() if table.lookup_writes}
@@ -48,7 +49,11 @@ class Replication:
             self._unequal |= {
                 name for name, entry in replicated.items() if rewritten.intersection(entry.tables)
             }
-            trusted = {n: entry.handle for n, entry in replicated.items() if n not in self._unequal}
+            trusted = {
+                n: entry.handle
+                for n, entry in replicated.items()
+                if not (n in self._unequal or entry.constant)
+            }
             self._unequal |= unequal_tensors(meeting, trusted, patches)
         common = {name: entry for name, entry in entries.items() if name not in self._unequal}
         if self._hub_only and meeting.team.is_hub:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchdelta.capture.inventory import parameters_of
+from torchdelta.tables.optimizers import parameters_of
+from torchdelta.tables.placement import is_dtensor, local_part
 from torchdelta.tracking.listeners import listen_to_optimizers
 from torchdelta.tracking.stamps import GradientStamp
 
@@ -43,23 +44,27 @@ class Gradients:
         for index, parameter in enumerate(self._parameters()):
             entry = state[index] if state else None
             if isinstance(entry, torch.Tensor):
-                parameter.grad = laid_out_as(parameter, entry.to(parameter.device))
+                _set_gradient(parameter, entry.to(parameter.device))
+            elif entry:
+                _set_gradient(
+                    parameter, _zeros(local_part(parameter), sparse=entry == _SPENT_SPARSE)
+                )
             else:
-                parameter.grad = entry and _zeros(parameter, sparse=entry == _SPENT_SPARSE)
+                parameter.grad = None
 
     def _parameters(self) -> list[torch.Tensor]:
         return [p for optimizer in self._optimizers for p in parameters_of(optimizer)]
 
     def _entry(self, parameter: torch.Tensor) -> Any:
         if parameter.grad is None or self._is_pending(parameter):
-            return parameter.grad
+            return None if parameter.grad is None else local_part(parameter.grad)
         return _SPENT_SPARSE if parameter.grad.is_sparse else _SPENT_DENSE
 
     def _is_pending(self, parameter: torch.Tensor) -> bool:
         gradient, applied = parameter.grad, self._applied.get(id(parameter))
         if gradient is None or (applied and applied.matches(gradient)):
             return False
-        return bool(gradient._nnz() if gradient.is_sparse else gradient.any())
+        return bool(gradient._nnz() if gradient.is_sparse else local_part(gradient).any())
 
 
 def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -67,6 +72,18 @@ def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.is_sparse or value.shape != parameter.shape or parameter.is_contiguous():
         return value
     return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+
+def _set_gradient(parameter: torch.Tensor, local: torch.Tensor) -> None:
+    if is_dtensor(parameter):
+        parameter.grad = torch.empty_like(parameter)
+        local_part(parameter.grad).copy_(local)
+        return
+    # A TorchRec table's gradient is a view of its kernel's, which must be there first.
+    kernel_weights = getattr(parameter, "_original_tensor", None)
+    if kernel_weights is not None and kernel_weights.grad is None:
+        kernel_weights.grad = torch.zeros_like(kernel_weights)
+    parameter.grad = laid_out_as(parameter, local)
 
 
 def _zeros(parameter: torch.Tensor, *, sparse: bool) -> torch.Tensor:

@@ -8,7 +8,10 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 from torchdelta.capture.hook import VersionHook, checked_step
+from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.recorder import Recorder
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.checkpoint.extras import Extras
@@ -23,6 +26,7 @@ from torchdelta.pipeline.position import Position
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike
 from torchdelta.storage.log import SearchedLog, VersionLog
+from torchdelta.tables.optimizers import working_optimizers
 from torchdelta.tracking import ModelDeltaTracker
 
 logger = logging.getLogger("torchdelta")
@@ -55,7 +59,7 @@ class DeltaCheckpointing(VersionHook):
         self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
         super().__init__(path, tracker, Recorder, every=every, keep=keep)
         self.predictable = self.predictable and not self._signal.signals
-        self._gradients = Gradients(tracker.optimizers)
+        self._gradients = Gradients(working_optimizers(tracker.model, tracker.optimizers))
         self._deferrals = 0
 
     def attach(self, stage: Stage) -> None:
@@ -175,13 +179,20 @@ class DeltaCheckpointing(VersionHook):
 
     def _prepare(self, log: VersionLog, number: int, team: Team) -> Restore:
         manifest = log.manifest(number)
-        chain = Chain(log, manifest, rank=team.index if manifest.world_size == team.size else 0)
-        return Restore(chain, self._tracker, self._extras.objects)
+        live = Inventory(self._tracker.model, self._tracker.optimizers, for_serving=False)
+        same_size = manifest.world_size == team.size
+        chain = Chain(log, manifest, rank=team.index if same_size else 0)
+        return Restore(chain, live, self._extras.objects, same_size=same_size)
 
     def _load_progress(self, restore: Restore, batches: Stage | None, team: Team) -> None:
         # On another world size the epoch starts again, and with it any accumulation.
-        same_size = restore.chain.manifest.world_size == team.size
-        self._gradients.load(restore.state["gradients"] if same_size else None)
+        same_size, gradients = (
+            restore.chain.manifest.world_size == team.size,
+            restore.state["gradients"],
+        )
+        if same_size and not restore.is_same_layout and any(map(torch.is_tensor, gradients)):
+            logger.warning("The pending gradients are of another sharding plan, and are dropped.")
+        self._gradients.load(gradients if restore.is_same_layout else None)
         if batches is not None:
             controller_of(batches).load(restore.state["position"], batches.source)
         elif same_size:

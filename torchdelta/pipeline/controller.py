@@ -60,7 +60,7 @@ class Controller(placement.Shared):
         self.pauses, self.runner = Pauses(crew), HookRunner(hooks, crew)
         self.position, self.rewinds = Position(), 0
         warm = tracker.prefetch if tracker and prefetch else None
-        self._supply, self._auto_boundary = Supply(crew, prefetch, warm), auto_boundary
+        self._supply, self.auto_boundary = Supply(crew, prefetch, warm), auto_boundary
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
         self._loop: int | None = None  # The id of the live Batches, which we must not keep alive.
@@ -118,7 +118,7 @@ class Controller(placement.Shared):
     def step_done(self) -> None:
         self.check_placement()
         self._refuse_inside_hook("call `step_done()`")
-        if self._auto_boundary:
+        if self.auto_boundary:
             raise TorchDeltaError("`step_done()` needs a stage built with `auto_boundary=False`.")
         self._end_epochs()  # Left over if a hook raised.
         if not self._untrained:
@@ -259,7 +259,7 @@ class Controller(placement.Shared):
     def _hand_over(self, phase: Phase, **changes: Any) -> None:
         position = self._pass_origin = replace(self._pass_origin, phase=phase, **changes)
         self._resumed = self._rng_before_pass = None
-        if self._auto_boundary and phase is Phase.WITHIN:
+        if self.auto_boundary and phase is Phase.WITHIN:
             self._move_to(position)
             self._boundary_owed = True
         else:

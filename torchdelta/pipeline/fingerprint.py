@@ -37,9 +37,12 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
     elif isinstance(value, np.ndarray):
         if not value.dtype.hasobject:
             digest.update(value.flat[:: value.size // _ELEMENTS + 1].tobytes())
+    elif hasattr(value, "lengths_or_none"):  # TorchRec's jagged tensors.
+        _feed(digest, value.values(), depth)
     elif depth:
         if not isinstance(value, Mapping | list | tuple):
-            value = getattr(value, "__dict__", {})
+            # A private attribute may be a cache, which training fills.
+            value = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
         if isinstance(value, Mapping):
             # Sorted, because a dict built from a set has another order in each process.
             value = [value[key] for key in sorted(value, key=str)[:_ITEMS]]

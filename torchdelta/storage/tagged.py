@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,17 @@ _SEQUENCES: dict[str, type] = {
 }
 
 
-def encode(value: Any, keep: Callable[[torch.Tensor], str], where: str) -> Any:
+def encode(
+    value: Any, keep: Callable[[torch.Tensor], str], where: str, kept: Container[int] = ()
+) -> Any:
     """`value` as JSON. Each tensor goes to `keep`, which returns the name to find it by.
 
+    The tensors whose `id` is in `kept` may be of any kind, since they are stored elsewhere.
     Raises TypeError for a type that cannot be stored, naming its place under `where`.
     """
 
     def inner(item: Any, key: Any = "") -> Any:
-        return encode(item, keep, where if key == "" else f"{where}[{key!r}]")
+        return encode(item, keep, where if key == "" else f"{where}[{key!r}]", kept)
 
     # Types match exactly: a subclass, an enum say, would come back as something else.
     kind = type(value)
@@ -50,6 +53,8 @@ def encode(value: Any, keep: Callable[[torch.Tensor], str], where: str) -> Any:
         return _tag("bytes", value.hex())
     if kind is torch.dtype and value in DTYPE_CODES:
         return _tag("dtype", dtype_name(value))
+    if id(value) in kept:
+        return _tag("tensor", keep(value))
     if kind in (torch.Tensor, torch.nn.Parameter) and value.dtype in DTYPE_CODES:
         if value.layout is torch.strided and not value.is_meta:
             return _tag("tensor", keep(value))

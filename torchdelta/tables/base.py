@@ -3,15 +3,56 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+
+from torchdelta.storage.tensors import Shard, Spec, blank
+from torchdelta.tables.placement import Placement, placement_of
 
 Records = tuple[torch.Tensor, torch.Tensor]
 """Raw ids in rising order, and a row for each."""
+
+OnChange = Callable[[torch.Tensor], None]
+
+
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
+class Handles(list[Removable | None]):
+    def remove(self) -> None:  # type: ignore[override]
+        for handle in filter(None, self):
+            handle.remove()
+
+
+class Order(NamedTuple):
+    """The state dict has these `keys` sorted by the first, apart for the rows from each cut on."""
+
+    keys: list[str]
+    cuts: list[int]
+
+
+class Updater(ABC):
+    """An optimizer that is fused into a table's backward. `groups` are its parameter groups."""
+
+    kind: str
+    groups: list[dict[str, Any]]
+    moves_every_row: bool
+
+    @abstractmethod
+    def moments(self) -> dict[str, torch.Tensor]:
+        """Live tensors, each with a row for each of the weight's."""
+
+    @abstractmethod
+    def counters(self) -> dict[str, Any]:
+        """The numbers that it keeps outside its groups, `lr` among them."""
+
+    @abstractmethod
+    def load_counters(self, counters: dict[str, Any]) -> None: ...
 
 
 class Span(NamedTuple):
@@ -25,6 +66,9 @@ class Table(ABC):
     """An adapter around one embedding module. It is a RowTable or a RecordTable."""
 
     takes_raw_ids = False
+    path = ""  # From the module that it was found in, to `module`.
+    short_name = ""  # With `features`, what else a batch's ids may be listed under.
+    features: tuple[str, ...] = ()
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -32,7 +76,11 @@ class Table(ABC):
     @classmethod
     @abstractmethod
     def adapts(cls, module: nn.Module) -> bool:
-        """Whether `module` is of this adapter's kind."""
+        """Whether `module` is of this adapter's kind, or a collection of such."""
+
+    @classmethod
+    def within(cls, module: Any) -> Iterator[Table]:
+        yield cls(module)
 
     @property
     def is_sharded(self) -> bool:
@@ -47,13 +95,33 @@ class Table(ABC):
         """The settings without which stored rows would mean something else."""
         return {}
 
-    def on_change(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle | None:
+    def layout_faults(self, stored: Mapping[str, Any], *, for_serving: bool) -> Iterator[str]:
+        for setting, now in self.layout(for_serving=for_serving).items():
+            if (then := stored.get(setting)) != now:
+                yield f"had {setting}={then!r} and now has {now!r}"
+
+    def on_change(self, hook: OnChange) -> Removable | None:
         """Has the module name the rows that it is about to write by itself, if it ever does."""
         return None
+
+    def already_loaded(self) -> AbstractContextManager[object]:
+        """A block in which `load_state_dict` can do without the keys that have stand-ins."""
+        return nullcontext()
+
+    def hidden_state(self) -> dict[str, Any]:
+        """What this rank needs to resume, and the state dict lacks."""
+        return {}
+
+    def load_hidden_state(self, state: Mapping[str, Any] | None) -> None:  # noqa: B027
+        """None starts it afresh."""
 
 
 class RowTable(Table):
     """A table whose rows are those of a parameter."""
+
+    is_fused = False  # If so, the ranks that have rows of it have an `updater`.
+    updater: Updater | None = None
+    column_cuts = [0]  # noqa: RUF012
 
     @property
     @abstractmethod
@@ -77,6 +145,51 @@ class RowTable(Table):
     @property
     def is_sharded(self) -> bool:
         return self.span is not None
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether a plan decides which ranks have it, and which optimizer updates it."""
+        return False
+
+    @property
+    def rows(self) -> int:
+        """How many this rank has."""
+        return len(self.weight)
+
+    @property
+    def writes_per_step(self) -> int:
+        """How often one step of an optimizer may bump the weight's version counter."""
+        return 1
+
+    def by_row(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of a tensor that `has_rows`, with one entry for each of `rows`."""
+        return tensor
+
+    def place(self, tensor: torch.Tensor) -> Placement:
+        """Where a tensor that `has_rows` lies in that of all ranks."""
+        if (span := self.span) is None:
+            return placement_of(tensor)
+        shard = Shard(tensor.detach(), (span.first_row, *[0] * (tensor.dim() - 1)))
+        return Placement(Spec(tensor.dtype, (span.all_rows, *tensor.shape[1:])), (shard,))
+
+    def blank_rows(self, spec: Spec) -> torch.Tensor | None:
+        """The reverse: new memory for this rank's part of such a tensor, if `spec` is one's."""
+        if spec.shape[:1] != self.place(self.weight).spec.shape[:1]:
+            return None
+        return blank(Spec(spec.dtype, (self.rows, *spec.shape[1:])))
+
+    def refresh(self) -> None:
+        """Brings `row_tensors` up to date, for a table where some are copies."""
+
+    def stand_ins(self) -> dict[str, torch.Tensor]:
+        """The `row_tensors` that are stored in place of what the state dict has, by its keys.
+
+        Like `path`, those count from the module that the table was found in.
+        """
+        return {f"{self.path}.weight": self.weight} if self.is_planned else {}
+
+    def order(self) -> Order | None:
+        return None
 
     def row_tensors(self) -> dict[str, torch.Tensor]:
         """The module's own tensors that have one row for each of the weight's."""
@@ -139,8 +252,8 @@ class RecordTable(Table):
     def clear(self) -> None: ...
 
     @abstractmethod
-    def snapshot(self) -> Iterator[Records]:
-        """All of this rank's records as they are now, for any thread to read later."""
+    def snapshot(self, ids: torch.Tensor | None = None) -> Iterator[Records]:
+        """This rank's records as they are now, all or the sorted `ids`, for any thread to read."""
 
     @abstractmethod
     def prefetch(self, ids: torch.Tensor) -> None:

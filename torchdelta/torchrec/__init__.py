@@ -1,11 +1,25 @@
-"""All that needs TorchRec."""
+"""All that needs TorchRec. The trackers load what they need of it by themselves."""
 
 from importlib.util import find_spec
 
 if find_spec("torchrec") is None:
     raise ImportError("torchdelta.torchrec needs TorchRec: pip install 'torchdelta[torchrec]'")
 
+from torchdelta.torchrec.optimizers import supply_cpu_reset
+from torchdelta.torchrec.pipelines import progress
 from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
 from torchdelta.torchrec.planning import plan, stored_name
+from torchdelta.torchrec.recorded_plans import recorded_plan
+from torchdelta.torchrec.trec_tracker import TrecTracker
 
-__all__ = ["plan", "plan_from_json", "plan_to_json", "stored_name"]
+__all__ = [
+    "TrecTracker",
+    "plan",
+    "plan_from_json",
+    "plan_to_json",
+    "progress",
+    "recorded_plan",
+    "stored_name",
+]
+
+supply_cpu_reset()

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from torchdelta.tables import RecordTable, RowTable, Table, find_tables
+from torchdelta.tables.optimizers import is_wrapper, working_optimizers
 from torchdelta.tracking.audit import Audit
 from torchdelta.tracking.base import (
     HOOK_CONSUMERS,
@@ -21,6 +21,7 @@ from torchdelta.tracking.base import (
     TrackingMode,
     UniqueRows,
 )
+from torchdelta.tracking.batch_ids import TableNames, as_ids
 from torchdelta.tracking.dirty import Ids
 from torchdelta.tracking.listeners import listen_to_optimizers
 from torchdelta.tracking.record_watch import RecordWatch
@@ -34,10 +35,10 @@ class DeltaTracker(ModelDeltaTracker):
     """Tracks the rows of a model's embedding tables. A KV table's rows go by raw id.
 
     Args:
-        model: The model, with or without its DDP or torch.compile wrapper.
+        model: The model, wrapped or not by DDP, DistributedModelParallel or torch.compile.
         optimizer: One or a list. These are what a checkpoint stores.
-        ids: Maps a batch to `{table: ids}`, to mark and check them as the batch is handed over.
-            Optional, since the tracker also sees the tables' lookups and gradients.
+        ids: Maps a batch to `{table: ids}` or a KeyedJaggedTensor, which are marked and checked
+            as it is handed over. Optional, since the tracker also sees lookups and gradients.
         mode: With EMBEDDING, `get_unique` also gives each row's first value in the window.
         consumers: Names under which to read the dirty rows, each at its own pace.
         audit: Keep a full copy of the tables, and raise TrackingError from `take` for a row that
@@ -49,7 +50,7 @@ class DeltaTracker(ModelDeltaTracker):
         model: nn.Module,
         optimizer: Optimizer | Iterable[Optimizer] | None = None,
         *,
-        ids: Callable[[Any], Mapping[str, Any]] | None = None,
+        ids: Callable[[Any], Any] | None = None,
         mode: TrackingMode = TrackingMode.ID_ONLY,
         consumers: Iterable[str] = ("default",),
         audit: bool = False,
@@ -62,12 +63,13 @@ class DeltaTracker(ModelDeltaTracker):
             raise TypeError(f"`mode` must be a TrackingMode, not {mode!r}.")
         names = _consumer_names(consumers)
         self.model, self.optimizers = model, _optimizer_list(optimizer)
+        self._working = working_optimizers(model, self.optimizers)
         self._ids_of, self._mode = ids, mode
         self._watches: dict[str, Watch] = {}
         self._audits: dict[str, Audit] | None = {} if audit else None
         self._consumers: list[str] = []
         self._follow_tables()
-        _warn_of_strangers(model, self.optimizers)
+        _warn_of_strangers(model, self._working)
         for name in names:
             self.register(name)
         listen_to_optimizers(self)
@@ -76,22 +78,17 @@ class DeltaTracker(ModelDeltaTracker):
         """Marks the batch's ids. Raises as `mark` does, with no table marked."""
         if self._ids_of is None:
             return
-        named = self._ids_of(batch)
-        if not isinstance(named, Mapping):
-            raise TypeError(
-                f"`ids` must return a dict of table to ids, not {type(named).__name__}."
-            )
-        checked = {name: self._batch_ids(name, ids) for name, ids in named.items()}
-        for name, ids in checked.items():
+        named = self._names.ids_by_table(self._ids_of(batch))
+        for name, ids in [(name, self._batch_ids(name, ids)) for name, ids in named]:
             if not self._watches[name].table.takes_raw_ids:  # Only its lookup finds the rows.
                 self._watches[name].declare(ids)
 
     def prefetch(self, batch: Any) -> None:
         stored = {n: w.table for n, w in self._watches.items() if isinstance(w.table, RecordTable)}
         if stored and self._ids_of is not None:
-            for name, ids in self._ids_of(batch).items():
+            for name, ids in self._names.ids_by_table(self._ids_of(batch)):
                 if name in stored:
-                    stored[name].prefetch(torch.from_numpy(self._integers(name, ids)))
+                    stored[name].prefetch(torch.from_numpy(as_ids(name, ids)))
 
     def mark(self, table: str, ids: Any = None) -> None:
         """Declares rows, or all, as edited through `.data` or numpy.
@@ -99,8 +96,9 @@ class DeltaTracker(ModelDeltaTracker):
         Raises ValueError for an unknown table or an id out of range, and TypeError for ids that are
         not integers.
         """
-        checked = None if ids is None else self._checked(table, ids)
-        self._watch(table).declare(checked)
+        meant = self._names.meant_by(table)
+        for name, rows in [(n, None if ids is None else self._rows(n, ids)) for n in meant]:
+            self._watch(name).declare(rows)
 
     def step(self) -> None:
         """Has nothing to do: rows are marked when an optimizer updates them."""
@@ -156,31 +154,36 @@ class DeltaTracker(ModelDeltaTracker):
 
     def _follow_tables(self) -> None:
         """A module that has replaced another, or is new, is dirty all over for every consumer."""
-        tables, earlier, self._watches = find_tables(self.model), self._watches, {}
+        tables, earlier, watches = find_tables(self.model), self._watches, {}
+        self._names = TableNames(tables)
         readers = Counter(map(_weight_id, tables.values()))
         for name, table in tables.items():
             if name in earlier and earlier[name].table.module is table.module:
-                self._watches[name] = earlier[name]
+                watches[name] = earlier[name]
                 continue
             watch = self._new_watch(name, table, shared=readers[_weight_id(table)] > 1)
             for consumer in self._consumers:
                 self._register(watch, consumer)
             watch.declare(None)
-            self._watches[name] = watch
+            watches[name] = watch
             if self._audits is not None:
                 self._audits[name] = Audit(watch)
+        self._watches = watches  # At once, since the fetching thread reads it.
 
     def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
         if isinstance(table, RowTable):
-            return TableWatch(name, table, self.optimizers, shared=shared)
+            return TableWatch(name, table, self._working, shared=shared)
         assert isinstance(table, RecordTable)
         return RecordWatch(name, table)
 
     def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[TableWatch, dict[str, Any]]]:
+        if is_wrapper(optimizer):
+            return
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         for watch in self._watches.values():
-            if isinstance(watch, TableWatch) and (group := groups.get(id(watch.table.weight))):
-                yield watch, group
+            if isinstance(watch, TableWatch) and not watch.table.is_fused:  # noqa: SIM102
+                if group := groups.get(id(watch.table.weight)):
+                    yield watch, group
 
     def _catch_up(self, consumer: str) -> None:
         if consumer not in self._consumers:
@@ -208,30 +211,19 @@ class DeltaTracker(ModelDeltaTracker):
 
     def _batch_ids(self, table: str, given: Any) -> Ids:
         is_raw = self._watch(table).table.takes_raw_ids
-        return self._integers(table, given) if is_raw else self._checked(table, given)
+        return as_ids(table, given) if is_raw else self._checked(table, given)
+
+    def _rows(self, table: str, given: Any) -> Ids:
+        """The rows that `mark` is told of."""
+        return self._checked(table, given)
 
     def _checked(self, table: str, given: Any) -> Ids:
-        watch, ids = self._watch(table), self._integers(table, given)
+        watch, ids = self._watch(table), as_ids(table, given)
         if watch.stray(ids):
             self._follow_tables()  # A larger one may have replaced it.
             if fault := self._watch(table).stray(ids):
                 raise ValueError(f"{fault} Pass the ids that it looks up, or enlarge it.")
         return ids
-
-    @staticmethod
-    def _integers(table: str, given: Any) -> Ids:
-        try:
-            if isinstance(given, torch.Tensor):
-                given = (given.values() if given.is_nested else given).detach().cpu()
-            array = np.asarray(given)
-        except (TypeError, ValueError):
-            array = np.array(None)
-        if array.size and array.dtype.kind not in "iu":
-            raise TypeError(
-                f"The ids for table {table!r} must be an integer tensor, array or list, not "
-                f"{getattr(given, 'dtype', type(given).__name__)} values. Pass what it looks up."
-            )
-        return array.astype(np.int64, copy=False).ravel()
 
 
 def _weight_id(table: Table) -> int:

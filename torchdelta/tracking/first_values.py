@@ -21,12 +21,14 @@ class FirstValues:
             fresh = sorted_unique([fresh])
             self._known[fresh] = True
             self._ids.append(fresh)
-            self._values.append(weight.detach()[torch.from_numpy(fresh).to(weight.device)])
+            self._values.append(
+                weight.detach()[torch.from_numpy(fresh).to(weight.device)].flatten(1)
+            )
 
     def read(self, weight: torch.Tensor) -> torch.Tensor:
         """The first values, in the order of their ids."""
         if not self._ids:
-            return weight.detach()[:0].clone()
+            return weight.new_empty(0, weight.shape[1:].numel())
         _, first = np.unique(np.concatenate(self._ids), return_index=True)
         values = torch.cat(self._values)
         return values[torch.from_numpy(first).to(values.device)]

@@ -9,6 +9,7 @@ import torch
 
 from torchdelta.tables import SlotTable, Table
 from torchdelta.tracking.base import HOOK_CONSUMERS, UniqueRows
+from torchdelta.tracking.batch_ids import as_ids
 from torchdelta.tracking.delta_tracker import DeltaTracker
 from torchdelta.tracking.dirty import Ids, sorted_unique
 from torchdelta.tracking.watch import TableWatch
@@ -50,16 +51,15 @@ class RawIdTracker(DeltaTracker):
                 found[name] = UniqueRows(ids, watch.by_raw_id(consumer, ids.numpy(), by_slot))
         return found
 
-    def mark(self, table: str, ids: Any = None) -> None:
-        watch = self._watch(table)
-        if ids is not None and isinstance(watch, _SlotWatch):
-            rows = watch.table.rows_of(torch.from_numpy(self._integers(table, ids)))
-            ids = rows[rows >= 0] + watch.offset
-        super().mark(table, ids)
+    def _rows(self, table: str, given: Any) -> Ids:
+        if not isinstance(watch := self._watch(table), _SlotWatch):
+            return super()._rows(table, given)
+        rows = watch.table.rows_of(torch.from_numpy(as_ids(table, given)))
+        return rows[rows >= 0].numpy() + watch.offset
 
     def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
         if isinstance(table, SlotTable):
-            return _SlotWatch(name, table, self.optimizers, shared=shared)
+            return _SlotWatch(name, table, self._working, shared=shared)
         return super()._new_watch(name, table, shared=shared)
 
     def _slot_watches(self) -> dict[str, _SlotWatch]:
@@ -88,7 +88,7 @@ class _SlotWatch(TableWatch):
             self._stores[consumer] = _FirstOwners(self.dirty.rows)
 
     def mark(self, ids: Ids | None) -> None:
-        rows = len(self.table.weight)
+        rows = self.table.rows
         if rows != self.dirty.rows:
             self._stores, ids = {consumer: _FirstOwners(rows) for consumer in self._stores}, None
         for store in self._stores.values():

@@ -37,7 +37,12 @@ class GradientStamp(NamedTuple):
 
     @classmethod
     def of(cls, gradient: torch.Tensor) -> GradientStamp:
-        return cls(weakref.ref(gradient), gradient._version)
+        return cls(weakref.ref(_whole(gradient)), gradient._version)
 
     def matches(self, gradient: torch.Tensor) -> bool:
-        return self.gradient() is gradient and self.version == gradient._version
+        return self.gradient() is _whole(gradient) and self.version == gradient._version
+
+
+def _whole(gradient: torch.Tensor) -> torch.Tensor:
+    # TorchRec cuts a new view of its kernel's gradient each time that it is asked for one.
+    return gradient if gradient._base is None else gradient._base

@@ -38,7 +38,7 @@ class TableWatch(Watch):
         self, name: str, table: RowTable, optimizers: Sequence[Optimizer], *, shared: bool
     ) -> None:
         super().__init__(name, table)
-        self.dirty = DirtyRows(len(table.weight))
+        self.dirty = DirtyRows(table.rows)
         self._first_values: dict[str, FirstValues] = {}
         self._optimizers = optimizers
         self._shared = shared  # Another table looks the same weight up.
@@ -69,12 +69,12 @@ class TableWatch(Watch):
 
     def declare(self, ids: Ids | None) -> None:
         if ids is not None and self.table.is_sharded:
-            ids = ids[(ids >= self.offset) & (ids < self.offset + len(self.table.weight))]
+            ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.rows)]
             ids = ids - self.offset
         self.mark(ids)
 
     def stray(self, ids: Ids) -> str | None:
-        rows = span.all_rows if (span := self.table.span) else len(self.table.weight)
+        rows = span.all_rows if (span := self.table.span) else self.table.rows
         if not len(ids) or int(ids.view(np.uint64).max()) < rows:
             return None
         first = ids[(ids < 0) | (ids >= rows)][0]
@@ -86,7 +86,7 @@ class TableWatch(Watch):
 
     def first_values(self, consumer: str) -> torch.Tensor | None:
         kept = self._first_values.get(consumer)
-        return None if kept is None else kept.read(self.table.weight)
+        return None if kept is None else kept.read(self.table.by_row(self.table.weight))
 
     def take(self, consumer: str) -> Ids | None:
         if consumer in self._first_values:
@@ -101,12 +101,16 @@ class TableWatch(Watch):
             self._first_values[consumer].put_back(ids, values)
 
     def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
-        return np.arange(len(self.table.weight)) + self.offset, self.tensors()
+        return np.arange(self.table.rows) + self.offset, {
+            key: self.table.by_row(tensor) for key, tensor in self.tensors().items()
+        }
 
     def tensors(self) -> dict[Any, torch.Tensor]:
         """The weight, and the optimizers' state that has a row for each of its rows."""
         weight = self.table.weight
         found: dict[Any, torch.Tensor] = {**self.table.row_tensors()}
+        if updater := self.table.updater:
+            return found | updater.moments()
         for index, optimizer in enumerate(self._optimizers):
             for key, value in optimizer.state.get(weight, {}).items():
                 if self.table.has_rows(value):
@@ -115,16 +119,15 @@ class TableWatch(Watch):
 
     def holds(self, ids: Ids) -> bool:
         # As unsigned numbers, negative ids are out of range too.
-        return not len(ids) or int(ids.view(np.uint64).max()) < len(self.table.weight)
+        return not len(ids) or int(ids.view(np.uint64).max()) < self.table.rows
 
     def mark(self, ids: Ids | None) -> None:
-        weight = self.table.weight
-        if len(weight) != self.dirty.rows:
-            self.dirty, ids = self.dirty.resized(len(weight)), None
-            self._first_values = {name: FirstValues(len(weight)) for name in self._first_values}
+        if (rows := self.table.rows) != self.dirty.rows:
+            self.dirty, ids = self.dirty.resized(rows), None
+            self._first_values = {name: FirstValues(rows) for name in self._first_values}
             self._looked_up = None
         for first_values in self._first_values.values():
-            first_values.record(weight, ids)
+            first_values.record(self.table.by_row(self.table.weight), ids)
         self.dirty.mark(ids)
 
     def mark_all(self, reason: str) -> None:
@@ -135,6 +138,7 @@ class TableWatch(Watch):
 
     def notice_outside_writes(self, own_writes: int = 0, *, may_grow: bool = False) -> None:
         """Marks every row if a tensor was replaced, or written more often than we can explain."""
+        self.table.refresh()
         earlier, self._stamps = self._stamps, self._stamp()
         if (may_grow or len(earlier) == len(self._stamps)) and all(
             key in self._stamps and self._stamps[key].follows(stamp, own_writes)
@@ -162,11 +166,14 @@ class TableWatch(Watch):
             self._stamps = self._stamp()
         else:
             # These optimizers write each tensor once; their fused kernels do not count it.
-            writes = int(gradient is not None and not group.get("fused"))
+            counts = gradient is not None and not group.get("fused")
+            writes = self.table.writes_per_step if counts else 0
             self.notice_outside_writes(writes, may_grow=True)
         self._looked_up, self._used_elsewhere = None, False
 
     def _on_change(self, rows: torch.Tensor) -> None:
+        if self.table.updater and self.table.updater.moves_every_row:
+            self.mark_all("its fused optimizer averages all rows. Use one that does not.")
         self.mark(rows.numpy())
 
     def _mark_update(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
@@ -174,7 +181,7 @@ class TableWatch(Watch):
         if reason := self._why_whole(optimizer, group):
             self.mark_all(reason)
         elif gradient is not None:
-            self.mark(rows_with_gradient(gradient))
+            self.mark(rows_with_gradient(self.table.by_row(gradient)))
         self._marked_gradient = None if gradient is None else GradientStamp.of(gradient)
 
     def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:

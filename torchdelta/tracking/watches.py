@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from torchdelta.tables import Table
+from torchdelta.tables.base import Handles
 from torchdelta.tracking.dirty import Ids
 from torchdelta.tracking.listeners import WeakHook
 
@@ -19,8 +19,9 @@ class Watch(ABC):
 
     def __init__(self, name: str, table: Table) -> None:
         self.name, self.table = name, table
-        self._handles: list[RemovableHandle | None] = [table.on_change(WeakHook(self._on_change))]
-        weakref.finalize(self, _remove_hooks, self._handles)
+        self._handles = Handles()
+        weakref.finalize(self, self._handles.remove)
+        self._listen()
 
     @abstractmethod
     def register(self, consumer: str, *, keep_values: bool) -> None: ...
@@ -58,7 +59,5 @@ class Watch(ABC):
     @abstractmethod
     def _on_change(self, rows: torch.Tensor) -> None: ...
 
-
-def _remove_hooks(handles: list[RemovableHandle | None]) -> None:
-    for handle in filter(None, handles):
-        handle.remove()
+    def _listen(self) -> None:
+        self._handles.append(self.table.on_change(WeakHook(self._on_change)))

@@ -1,0 +1,107 @@
+"""TorchRec's optimizers: the wrappers, and the one that is fused into a kernel."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import nn
+from torch.optim import Optimizer
+from torchrec.optim.fused import FusedOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
+
+from torchdelta.tables.base import Updater
+
+# As the optimizers are called that do the same to an unsharded table.
+_KINDS = {
+    EmbOptimType.SGD: "SGD",
+    EmbOptimType.EXACT_SGD: "SGD",
+    EmbOptimType.EXACT_ADAGRAD: "Adagrad",
+    EmbOptimType.EXACT_ROWWISE_ADAGRAD: "RowWiseAdagrad",
+    EmbOptimType.ADAM: "Adam",
+}
+_AVERAGING = (EmbOptimType.ENSEMBLE_ROWWISE_ADAGRAD, EmbOptimType.EMAINPLACE_ROWWISE_ADAGRAD)
+
+# fbgemm cuts the views for all of a kernel's tables at each call.
+_STATES: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def inner_optimizers(optimizer: Optimizer) -> list[Optimizer] | None:
+    """Those that it hands its steps to, or None if it takes them itself."""
+    if isinstance(optimizer, CombinedOptimizer):
+        return [inner for _, inner in optimizer.optimizers]
+    if isinstance(optimizer, KeyedOptimizerWrapper | OptimizerWrapper):
+        return [optimizer._optimizer]
+    return [] if isinstance(optimizer, FusedOptimizer) else None
+
+
+class FusedUpdater(Updater):
+    """For the table whose shards on this rank are numbers `places` of `kernel`'s."""
+
+    def __init__(self, kernel: Any, places: list[int], weight: Any) -> None:
+        self._operator, self._places, self._rows = kernel.emb_module, places, len(weight)
+        rule = self._operator.optimizer
+        self.kind, self.moves_every_row = _KINDS.get(rule, str(rule)), rule in _AVERAGING
+        # A program reaches the kernel through the model's optimizer, or through the weight's.
+        owners = [kernel.fused_optimizer, *weight._in_backward_optimizers]
+        self.groups = [owner.param_groups[0] for owner in owners]
+
+    def moments(self) -> dict[str, torch.Tensor]:
+        states = _states(self._operator)
+        first = states[self._places[0]] if states else {}
+        # A table's shards follow one another, as those of its weight do.
+        return {
+            name: state.as_strided((self._rows, state[0].numel()), (state[0].numel(), 1))
+            for name, state in first.items()
+            if name != "iter" and len(state)
+        }
+
+    def counters(self) -> dict[str, Any]:
+        return {"lr": self._operator.get_learning_rate(), "iter": int(self._operator.iter)}
+
+    def load_counters(self, counters: dict[str, Any]) -> None:
+        if self._operator.optimizer != EmbOptimType.NONE:
+            self._operator.set_learning_rate(counters["lr"])
+        for counter in (self._operator.iter, self._operator.iter_cpu):
+            counter.fill_(counters.get("iter", 0))
+
+
+def supply_cpu_reset() -> None:
+    """Gives fbgemm the reset of evicted rows, for which its CPU build has no kernel."""
+    if torch._C._dispatch_has_kernel_for_dispatch_key("fbgemm::reset_weight_momentum", "CPU"):
+        return
+    original = SplitTableBatchedEmbeddingBagsCodegen.reset_embedding_weight_momentum
+
+    def reset(
+        self: Any,
+        pruned_indices: torch.Tensor,
+        pruned_indices_offsets: torch.Tensor,
+        logical_table_ids: torch.Tensor,
+        buffer_ids: torch.Tensor,
+    ) -> None:
+        if self.current_device.type != "cpu" or (
+            self.optimizer != EmbOptimType.EXACT_ROWWISE_ADAGRAD  # For the others it does nothing.
+        ):
+            return original(
+                self, pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids
+            )
+        weights, ends = self.split_embedding_weights(), pruned_indices_offsets.tolist()
+        for table, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
+            rows = pruned_indices[ends[buffer] : ends[buffer + 1]]
+            # Through `.data`, since the kernel that this stands for bumps no version counter.
+            weights[table].data[rows] = 0
+            _states(self)[table]["sum"].data[rows] = 0
+
+    SplitTableBatchedEmbeddingBagsCodegen.reset_embedding_weight_momentum = reset
+
+
+def _states(operator: Any) -> list[Any]:
+    if operator not in _STATES:
+        is_stateless = operator.optimizer == EmbOptimType.NONE
+        _STATES[operator] = [] if is_stateless else operator.get_optimizer_state()
+    return _STATES[operator]

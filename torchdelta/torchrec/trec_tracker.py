@@ -1,0 +1,121 @@
+"""TorchRec's own tracker, as one that can drive the hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
+
+from torchdelta.tables import RowTable, Table
+from torchdelta.torchrec.tables import ShardedTable, rows_hit
+from torchdelta.tracking import DeltaTracker
+from torchdelta.tracking.dirty import Ids
+from torchdelta.tracking.listeners import WeakHook
+from torchdelta.tracking.watch import TableWatch
+from torchdelta.tracking.watches import Watch
+
+
+class TrecTracker(DeltaTracker):
+    """Takes the rows of sharded tables from `tracker`, whose own consumers lose nothing by it.
+
+    A sharded table of which it would miss rows is written whole, with a warning.
+
+    Args:
+        tracker: The ModelDeltaTrackerTrec that watches `model`.
+        model: The DistributedModelParallel.
+        optimizer: As for DeltaTracker, like `consumers` and `audit`.
+    """
+
+    def __init__(
+        self,
+        tracker: ModelDeltaTrackerTrec,
+        model: nn.Module,
+        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        *,
+        consumers: Iterable[str] = ("default",),
+        audit: bool = False,
+    ) -> None:
+        if not isinstance(tracker, ModelDeltaTrackerTrec):
+            raise TypeError(
+                f"`tracker` must be a ModelDeltaTrackerTrec, not {type(tracker).__name__}. Without "
+                "one, use `td.DeltaTracker(model, optimizer)`."
+            )
+        self._trec = tracker
+        super().__init__(model, optimizer, consumers=consumers, audit=audit)
+        # As it records, because reading it later would depend on who else reads and clears it.
+        append, tell = tracker.store.append, WeakHook(self._on_record)
+
+        def append_and_tell(
+            batch_idx: int, fqn: str, ids: torch.Tensor, *more: Any, **named: Any
+        ) -> None:
+            tell(fqn, ids)
+            append(batch_idx, fqn, ids, *more, **named)
+
+        tracker.store.append = append_and_tell
+
+    def step(self) -> None:
+        for watch in self._watches.values():
+            if isinstance(watch, _ReportedWatch):
+                watch.latest = None
+
+    def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
+        if isinstance(table, ShardedTable):
+            return _ReportedWatch(name, table, self._working, self._trec)
+        return super()._new_watch(name, table, shared=shared)
+
+    def _on_record(self, fqn: str, ids: torch.Tensor) -> None:
+        for watch in self._watches.values():
+            if isinstance(watch, _ReportedWatch) and watch.fqn == fqn and watch.table.rows:
+                watch.latest = rows_hit(ids, watch.table.rows).numpy()
+                watch.mark(watch.latest)
+
+
+class _ReportedWatch(TableWatch):
+    """`latest` has the rows of the last lookup, until the step is known to be over."""
+
+    table: ShardedTable
+
+    def __init__(self, name: str, table: RowTable, optimizers: Any, trec: Any) -> None:
+        super().__init__(name, table, optimizers, shared=False)
+        self._trec, self.fqn = trec, trec.table_to_fqn.get(table.short_name)
+        self.latest: Ids | None = None
+
+    def notice_outside_writes(self, own_writes: int = 0, *, may_grow: bool = False) -> None:
+        super().notice_outside_writes(own_writes, may_grow=may_grow)
+        if reason := self._why_missed():
+            self.mark_all(f"TorchRec's tracker {reason}. Use `td.DeltaTracker` for small deltas.")
+
+    def take(self, consumer: str) -> Ids | None:
+        ids = super().take(consumer)
+        if self.latest is not None:  # Their backward may be still to come.
+            self.dirty.put_back(consumer, self.latest)
+        return ids
+
+    def _listen(self) -> None:
+        """TorchRec's tracker does."""
+
+    def _why_missed(self) -> str | None:
+        table, trec = self.table, self._trec
+        if table.takes_raw_ids:
+            return "sees nothing of a managed collision table"
+        if not table.is_fused:
+            return "sees a dense kernel's lookups, and not its updates"
+        namesakes = [
+            module
+            for module in trec.get_tracked_modules().values()
+            if table.short_name in module._table_name_to_config
+        ]
+        if namesakes != [table.collection]:
+            return "skips it, or confuses it with a table of the same name"
+        if any(trec.feature_to_fqn.get(feature) != self.fqn for feature in table.features):
+            return "credits one of its features to another table"
+        lookups = (getattr(lookup, "module", lookup) for lookup in table.collection._lookups)
+        recorders = [table.collection.post_lookup_tracker_fn]
+        recorders += [getattr(lookup, "optim_state_tracker_fn", None) for lookup in lookups]
+        if not any(getattr(recorder, "__self__", None) is trec for recorder in recorders):
+            return "has lost its callback to another"
+        return None

@@ -82,8 +82,11 @@ class Setup:
                 getattr(mc_modules, f"{self.eviction}_EvictionPolicy"),
                 torch.device("cpu"),
             )
+            # An `input_hash_size` this small deals the ids to the ranks in turn.
             maps = {
-                name: mc_modules.MCHManagedCollisionModule(self.rows, cpu, policy(), 3)
+                name: mc_modules.MCHManagedCollisionModule(
+                    self.rows, cpu, policy(), 3, input_hash_size=1
+                )
                 for name in FEATURES
             }
             name = f"ManagedCollisionEmbedding{'Bag' * self.bags}Collection"

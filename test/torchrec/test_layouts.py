@@ -45,9 +45,7 @@ def restored(rank, setup, path):
         return str(error)
     state = whole_state(model, optimizer)
     if setup.users:
-        assert {group["lr"] for group in optimizer.param_groups} <= {0.1 / 64, 0.01 / 64}, [
-            g["lr"] for g in optimizer.param_groups
-        ]
+        assert {round(64 * group["lr"], 6) for group in optimizer.param_groups} <= {0.1, 0.01}
     train_step(model, optimizer, setup.batch(99))
     checkpoints.save(7)
     later = whole_state(model, optimizer)

@@ -44,7 +44,9 @@ def model(*, optimizer=torch.optim.SGD, lr=0.1, weighted=False, dense=4, device=
 def zch_model():
     configs = [torchrec.EmbeddingConfig(64, 8, "users", feature_names=["user"])]
     device = torch.device("cpu")
-    ids = mc_modules.MCHManagedCollisionModule(64, device, mc_modules.LFU_EvictionPolicy(), 2)
+    ids = mc_modules.MCHManagedCollisionModule(
+        64, device, mc_modules.LFU_EvictionPolicy(), 2, buckets=2
+    )
     collection = ManagedCollisionEmbeddingCollection(
         torchrec.EmbeddingCollection(configs, torch.device("meta")),
         mc_modules.ManagedCollisionCollection({"users": ids}, configs),

@@ -6,6 +6,7 @@ where tables are planned, state is matched by parameter.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -115,12 +116,18 @@ class OptimizerLoad:
     def _settle(self, group: dict[str, Any], key: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
         settings = self._settings.setdefault(id(group), {})
         for name, value in wanted.items():
-            if repr(settings.setdefault(name, value)) != repr(value):
+            if not _agree(settings.setdefault(name, value), value):
                 self.faults.append(
                     f"{key} had {name}={value}, and now shares a parameter group or kernel with "
                     f"one that had {settings[name]}"
                 )
         return settings
+
+
+def _agree(first: Any, second: Any) -> bool:
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)  # A kernel's rate began as a float32.
+    return repr(first) == repr(second)
 
 
 def _column_fault(rule: Rule, table: RowTable | None) -> str | None:

@@ -44,3 +44,27 @@ def test_a_forward_hook_may_replace_the_ids_also_when_compiled():
     tables.users.register_forward_pre_hook(lambda _, args: args[0] + 100)
     torch.compile(tables, backend="eager")({"users": torch.tensor([1])})
     assert tables.users.slots_of(torch.tensor([1, 101])).tolist() == [-1, 0]
+
+
+def malformed_batches(rank):
+    tables = {"users": td.ZchEmbedding(8, 2), "tags": td.ZchEmbeddingBag(8, 2)}
+    tables, ids = td.shard(td.ZchEmbeddingCollection(tables)), torch.tensor([1, 2])
+    before = snapshot(tables)
+    empty, offsets = ids if rank else torch.tensor([]), torch.tensor([0 if rank else 1])
+    for look_up, error, text in [
+        (lambda: tables.users(empty), TypeError, "ids must be"),
+        (lambda: tables.tags(ids, offsets), ValueError, "offsets must"),
+        (lambda: tables({"users": ids, "tags": (ids, offsets)}), ValueError, "offsets must"),
+    ]:
+        expected = (td.TorchDeltaError, f"rank 0 failed.*{text}") if rank else (error, text)
+        for training in True, False:
+            tables.train(training)
+            with pytest.raises(expected[0], match=expected[1]):
+                look_up()
+    assert_same(snapshot(tables), before)
+    assert tables.train()({"users": ids, "tags": ids[None]})["users"].all()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_malformed_input_on_one_rank_raises_on_all_and_changes_nothing(ranks):
+    run_ranks(ranks, malformed_batches)

@@ -14,7 +14,7 @@ from test.support.models import Towers, assert_same, make_batch, snapshot, train
 from test.support.ranks import CONTEXT, DEADLINE, wait_until
 from test.support.runs import adagrad
 from torchdelta.cli import main
-from torchdelta.storage.directory import Directory, LocalDirectory
+from torchdelta.storage.directory import LocalDirectory
 from torchdelta.storage.tensors import raw_bytes
 
 
@@ -79,13 +79,14 @@ def count_operations(monkeypatch):
     """The calls to the store from now on, by name."""
     calls = Counter()
 
-    def count(owner, name):
-        real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: (calls.update([name]), real(*args))[1])
+    def count(name):
+        real = getattr(LocalDirectory, name)
+        monkeypatch.setattr(
+            LocalDirectory, name, lambda *args: (calls.update([name]), real(*args))[1]
+        )
 
-    for name in ("names", "exists", "read", "size", "stamp"):
-        count(Directory, name)
-    count(LocalDirectory, "load")
+    for name in ("names", "exists", "read", "size", "stamp", "load"):
+        count(name)
     return calls
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from torchdelta.embeddings import inputs
 from torchdelta.embeddings.hashing import Floats, Ints, buckets_of, initial_rows
 from torchdelta.embeddings.routing import Route, Router, ShardedRoute
 from torchdelta.errors import TorchDeltaError
+
+logger = logging.getLogger("torchdelta")
 
 
 class RowChange(NamedTuple):
@@ -51,6 +54,7 @@ class KeyedTable(nn.Module, ABC):
     """
 
     _reserved: _Lookup | None = None
+    _warned_of_no_grad = False
 
     def __init__(
         self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
@@ -158,10 +162,8 @@ class KeyedTable(nn.Module, ABC):
     ) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._pool)(ids, offsets, weights, mode, closed)
-        inputs.flat_ids(ids)  # Its errors come before those of the offsets.
-        edges = inputs.bag_offsets(
-            ids, offsets, weights, mode=mode, include_last_offset=closed, dtype=self._dtype
-        )
+        with self._checking():
+            edges = self._bag_edges(ids, offsets, weights, mode, closed)
         rows, places = self._look_up(ids)
         return functional.embedding_bag(
             places,
@@ -172,9 +174,37 @@ class KeyedTable(nn.Module, ABC):
             include_last_offset=True,
         )
 
+    def _bag_edges(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        mode: str,
+        closed: bool,
+    ) -> Ints:
+        inputs.flat_ids(ids)  # Its errors come before those of the offsets.
+        return inputs.bag_offsets(
+            ids, offsets, weights, mode=mode, include_last_offset=closed, dtype=self._dtype
+        )
+
+    def _checking(self) -> AbstractContextManager[None]:
+        """For checks of a lookup's input, whose failure the other ranks must not wait out."""
+        # After a reservation, the others are past the exchange that could tell them.
+        return self._router.checking() if self._router and not self._reserved else nullcontext()
+
+    def _warn_of_no_grad(self) -> None:
+        if not (torch.is_grad_enabled() or self._warned_of_no_grad):
+            self._warned_of_no_grad = True
+            logger.warning(
+                "%s was looked up without gradients but in train() mode, where unknown ids get "
+                "rows and may evict trained ones. To evaluate or serve, call eval() first.",
+                self,
+            )
+
     def _look_up(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows of the distinct ids, and the place of each id among them."""
         if self.training:
+            self._warn_of_no_grad()
             reserved = self._reserved
             # A forward hook may have put other ids in place of those that were reserved for.
             lookup = reserved if reserved and reserved.input is ids else self._accept(ids)
@@ -205,7 +235,8 @@ class KeyedTable(nn.Module, ABC):
             self._reserved = None
 
     def _route(self, ids: torch.Tensor) -> tuple[Route, Ints]:
-        flat = inputs.flat_ids(ids)
+        with self._checking():
+            flat = inputs.flat_ids(ids)
         self._check_ddp()
         distinct, places = np.unique(flat, return_inverse=True)
         counts = np.bincount(places, minlength=len(distinct))

@@ -41,6 +41,19 @@ def flat_ids(ids: Any, name: str = "ids") -> Ints:
     return ids.cpu().numpy().astype(np.int64, copy=False).ravel()
 
 
+def record_ids(ids: torch.Tensor, records: torch.Tensor, *widths: int) -> Ints:
+    """The flat ids, which must be distinct and have a record each."""
+    flat = flat_ids(ids)
+    if records.shape not in [(len(flat), width) for width in widths]:
+        raise ValueError(
+            f"records must have {len(flat):,} rows of {' or '.join(map(str, widths))} columns, "
+            f"not the shape {tuple(records.shape)}."
+        )
+    if (np.diff(np.sort(flat)) == 0).any():
+        raise ValueError("ids must be distinct. Keep one record for each.")
+    return flat
+
+
 def bag_offsets(
     ids: torch.Tensor,
     offsets: torch.Tensor | None,

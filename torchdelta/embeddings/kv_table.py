@@ -110,14 +110,9 @@ class KVTable(KeyedTable):
 
     def write_records(self, ids: torch.Tensor, records: torch.Tensor) -> None:
         """Sets distinct ids' records, calling no hooks. Embeddings alone get the initial state."""
-        flat = inputs.flat_ids(ids)
-        if records.shape not in ((len(flat), self.record_width), (len(flat), self.embedding_dim)):
-            raise ValueError(
-                f"records must have {len(flat):,} rows of {self.record_width} or "
-                f"{self.embedding_dim} columns, not the shape {tuple(records.shape)}."
-            )
-        if (np.diff(np.sort(flat)) == 0).any() or not self._owned(flat).all():
-            raise ValueError("ids must be distinct and of this rank. Select them with owns().")
+        flat = inputs.record_ids(ids, records, self.record_width, self.embedding_dim)
+        if not self._owned(flat).all():
+            raise ValueError("ids must be of this rank. Select them with owns().")
         whole = np.zeros((len(flat), self.record_width), np.float32)
         whole[:, : records.shape[1]] = records.detach().to("cpu", torch.float32).numpy()
         with self._lock:
@@ -166,18 +161,20 @@ class KVTable(KeyedTable):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """`td.load_state_dict` and `torchdelta export` give the rows too, as two more keys."""
         ids, records = (state_dict.pop(prefix + key, None) for key in ("ids", "records"))
+        if (ids is None) != (records is None):
+            raise ValueError(f"The state dict must have both {prefix}ids and {prefix}records.")
         if ids is not None and records is not None:
-            self.write_records(ids[:0], records[:0])  # Refuses another width while all is there.
+            inputs.record_ids(ids, records, self.record_width, self.embedding_dim)
             self.clear()
-            own = self.owns(ids)
-            self.write_records(ids[own], records[own])
+            own = self.owns(ids.flatten())
+            self.write_records(ids.flatten()[own], records[own])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _start_unopened(self) -> None:
         self._lock = threading.RLock()
         self._cache: RowCache | None = None
         self._finalizer: weakref.finalize | None = None
-        self._closed = False
+        self._closed = self._has_trained = False
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 
     def _directory(self, router: Router | None) -> Path:
@@ -210,6 +207,16 @@ class KVTable(KeyedTable):
                 "checkpoint to bring them over.",
                 self.path,
             )
+
+    def _warn_of_inherited_rows(self) -> None:
+        # Without a tracker there are no checkpoints, and the database is meant to carry rows over.
+        with self._lock:
+            if self._change_hooks and not self.version and _has_rows(self._open()):
+                logger.warning(
+                    "The table at %s starts from rows that an earlier run left, and not from a "
+                    "checkpoint. To start afresh, call its clear() when `restore` returns None.",
+                    self._directory(self._router),
+                )
 
     def _shut(self) -> None:
         if self._cache is not None and self._finalizer is not None:
@@ -257,6 +264,9 @@ class KVTable(KeyedTable):
 
     def _commit(self, plan: _Lookup) -> torch.Tensor:
         ids, records, new = plan
+        if not self._has_trained:
+            self._has_trained = True
+            self._warn_of_inherited_rows()
         self._announce(ids, None, no_ints())
         if len(new):
             with self._lock:

@@ -14,6 +14,8 @@ from torchdelta.embeddings.hashing import Ints, split_evenly
 from torchdelta.embeddings.victims import group_order
 from torchdelta.errors import TorchDeltaError, describe, name_ranks
 
+_REFUSED = -1  # In place of a lookup's tag.
+
 
 class Router:
     """A process group, and which of its ranks owns which buckets."""
@@ -58,6 +60,24 @@ class Router:
         if failures := self._share_failures(b""):
             raise TorchDeltaError(failures)
 
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Local unless the block raises. Then the lookup that the others begin next raises too."""
+        try:
+            yield
+        except Exception as error:
+            self.announce(np.zeros(self.size, np.int64), _REFUSED, describe(error))
+            raise
+
+    def announce(self, sent: Ints, tag: int, failure: str = "") -> tuple[Ints, Ints]:
+        """A lookup's first exchange. Returns how many ids each rank will send, and its tag."""
+        received, tags = self.swap_numbers(np.stack([sent, np.full_like(sent, tag)], 1)).T
+        if (tags == _REFUSED).any():
+            failures = self._share_failures(failure.encode())
+            if not failure:
+                raise TorchDeltaError(failures)
+        return received, tags
+
     def name(self, indexes: Any) -> str:
         ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         return name_ranks(ranks[index] for index in indexes)
@@ -98,7 +118,7 @@ class ShardedRoute(Route):
         self._router = router
         order = group_order(owners, router.size)
         sent = np.bincount(owners, minlength=router.size)
-        received, tags = router.swap_numbers(np.stack([sent, np.full_like(sent, tag)], 1)).T
+        received, tags = router.announce(sent, tag)
         if (tags != tags[0]).any():
             raise TorchDeltaError(
                 f"{router.name((tags != tags[0]).nonzero()[0])} looked up another table than "

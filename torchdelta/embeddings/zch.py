@@ -25,6 +25,9 @@ class ZchEmbedding(ZchTable):
         """Collective if sharded. Raises TorchDeltaError, changing nothing, if there is no room."""
         return self._embed(input)
 
+    def _check_input(self, input: torch.Tensor) -> None:
+        inputs.flat_ids(input)
+
 
 class ZchEmbeddingBag(ZchTable):
     """A ZchEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
@@ -50,6 +53,14 @@ class ZchEmbeddingBag(ZchTable):
     ) -> torch.Tensor:
         """Collective if sharded. Raises TorchDeltaError, changing nothing, if there is no room."""
         return self._pool(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
+
+    def _check_input(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> None:
+        self._bag_edges(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
 
 
 class ZchEmbeddingCollection(nn.Module):
@@ -79,7 +90,7 @@ class ZchEmbeddingCollection(nn.Module):
         """Looks up some or all tables. A bag may be given a tuple of its arguments.
 
         Collective if sharded: all ranks name the same tables, in any order. If one table has no
-        room, it raises TorchDeltaError, and none of them has changed.
+        room (TorchDeltaError) or refuses its input, none of them has changed.
         """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(ids)
@@ -92,8 +103,11 @@ class ZchEmbeddingCollection(nn.Module):
         }
         batches: dict[ZchTable, list[torch.Tensor]] = {}  # A table may have several names.
         for name, arguments in calls.items():
-            if self[name].training:
-                batches.setdefault(self[name], []).extend(arguments[:1])
+            table = self[name]
+            with table._checking():
+                table._check_input(*arguments)
+            if table.training:
+                batches.setdefault(table, []).extend(arguments[:1])
         with ExitStack() as reservations:
             for table, own in batches.items():
                 reservations.enter_context(table._room_for(own))

@@ -130,6 +130,9 @@ class ZchTable(KeyedTable):
     def _dtype(self) -> torch.dtype:
         return self.weight.dtype
 
+    def _check_input(self, *arguments: Any, **options: Any) -> None:
+        """Raises what `forward` would for arguments that are malformed."""
+
     def _ledger(self) -> Ledger:
         return Ledger(self.owners.numpy(), self.scores.numpy(), self.fresh.numpy())
 

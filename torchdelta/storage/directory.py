@@ -24,6 +24,7 @@ PathLike = str | os.PathLike[str]
 Chunks = Iterable[bytes | memoryview]
 
 _SLICE_BYTES = 2 << 20
+_QUEUED_BYTES = 8 << 20  # Of a write in bulk. Any other has to wait for the disk to take these.
 
 
 def open_directory(path: PathLike) -> Directory:
@@ -86,7 +87,7 @@ class Directory:
 
         Nobody waits for one written `in_bulk`, so it gives way to others and is not cached.
         """
-        digest, size, sent = xxhash.xxh3_64(), 0, 0
+        digest, size, sent, flushed = xxhash.xxh3_64(), 0, 0, 0
         self._make_parent(name)
         with (
             self._lanes.enter(is_slow=in_bulk) as give_way,
@@ -96,6 +97,9 @@ class Directory:
                 digest.update(chunk)
                 size += len(chunk)
                 file.write(chunk)
+                if in_bulk and size - flushed >= _QUEUED_BYTES:
+                    self._flush(file)
+                    flushed = size
                 if size - sent >= _SLICE_BYTES:
                     self._send_on(file, 0 if in_bulk else sent)
                     sent = size
@@ -140,6 +144,12 @@ class LocalDirectory(Directory):
     """A directory on a disk, where only fsync and an atomic rename make a file safe."""
 
     is_local = True
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return os.listdir(self.path(folder))  # Names alone: an entry may vanish at any time.
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def load(self, name: str, checksum: str | None) -> dict[str, torch.Tensor]:
         return _map(self.path(name), checksum)

@@ -48,7 +48,9 @@ def _raw_ids(distinct: list[str]) -> NDArray[np.int64]:
         numbers = np.fromiter(map(int, distinct), np.int64, len(distinct))
         if len(np.unique(numbers)) == len(numbers):
             return numbers
-    hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, distinct))
+    # A file that is not UTF-8 has its other bytes as surrogates.
+    encoded = map(methodcaller("encode", "utf-8", "surrogatepass"), distinct)
+    hashes = map(xxhash.xxh3_64_intdigest, encoded)
     return np.fromiter(hashes, np.uint64, len(distinct)).view(np.int64)
 
 

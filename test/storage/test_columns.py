@@ -1,0 +1,60 @@
+"""Tables whose columns were written by different ranks, and under different plans."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+
+from test.support.models import assert_same
+from torchdelta.capture.drafts import Draft
+from torchdelta.capture.gather import gather_state
+from torchdelta.storage import chain
+from torchdelta.storage.compaction import compact
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.manifest import Manifest, Piece
+from torchdelta.storage.tensors import Shard, Spec
+
+NAME, ROWS, WIDTH = "model/weight", 20, 12
+
+
+def commit(log, number, expected, ids, cuts, codec):
+    """New values for those rows, or all, in strips of columns. `expected` gets them too."""
+    manifest = Manifest(
+        *("publish", "run", number, f"{number:016x}"),
+        parent=log.manifest(number - 1).key if number > 1 else None,
+        step=number,
+        world_size=1,
+        created=0.0,
+        tensors={NAME: Spec(torch.float32, (ROWS, WIDTH))},
+        whole=frozenset([NAME] if ids is None else []),
+        codecs={NAME: codec} if codec else {},
+    )
+    drafts, form = [gather_state({}, {})], manifest.codec(NAME)
+    for left, right in pairwise([0, *cuts, WIDTH]):
+        rows = torch.randn(ROWS if ids is None else len(ids), right - left) + left
+        piece = Piece(NAME, (0, left), tuple(rows.shape), None if ids is None else "ids")
+        entries = {NAME: rows} | ({} if ids is None else {"ids": torch.tensor(ids)})
+        drafts.append(Draft(f"rows{left}", entries, (piece,)))
+        expected[ids or slice(None), left:right] = form.decode(form.encode(rows), torch.float32)
+    files = tuple(draft.write(log, manifest, 0, only_finite=True) for draft in drafts)
+    log.commit(replace(manifest, files=files))
+
+
+@pytest.mark.parametrize("codec", [None, "float16", "int8"])
+def test_each_strip_keeps_its_own_encoding(tmp_path, monkeypatch, codec):
+    monkeypatch.setattr(chain, "BLOCK_BYTES", 300)
+    log, expected = VersionLog(tmp_path), torch.empty(ROWS, WIDTH)
+    commit(log, 1, expected, None, [6], codec)
+    commit(log, 2, expected, [1, 7, 19], [4, 8], codec)
+    commit(log, 3, expected, [0, 7], [], codec)
+    for kind in ("delta", "base"):
+        stored = chain.Chain(log, log.manifest(3))
+        blocks = [stored.read(NAME, *block)[1] for block in stored.blocks(NAME)]
+        assert stored.manifest.kind == kind and len(blocks) > 2
+        assert_same(torch.cat(blocks), expected)
+        filled = torch.empty(ROWS, WIDTH)
+        stored.fill({NAME: [Shard.whole(filled)]}, {})
+        assert_same(filled, expected)
+        if kind == "delta":
+            compact(log, stored.manifest, lambda _: None)

@@ -1,0 +1,141 @@
+"""Two users of one log, with the second put in at the worst moment for the first."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import torchdelta as td
+from test.support.models import assert_same
+from test.support.serving import Publishing, folder, kinds
+from torchdelta.storage import lanes
+from torchdelta.storage.chain import Chain
+from torchdelta.storage.compaction import compact
+from torchdelta.storage.directory import LocalDirectory
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.retention import Retention
+from torchdelta.storage.verification import Verification
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Publishing(tmp_path).advance(4)
+
+
+@pytest.fixture
+def log(run):
+    return VersionLog(run.path)
+
+
+@pytest.fixture
+def interpose(monkeypatch):
+    """Does `work` just before, or after, the next call of a method, which must come."""
+    pending = []
+
+    def arrange(owner, name, work, *, after=False):
+        real = getattr(owner, name)
+
+        def once(*args, **kwargs):
+            monkeypatch.setattr(owner, name, real)
+            pending.remove(name)
+            result = real(*args, **kwargs) if after else None
+            work()
+            return result if after else real(*args, **kwargs)
+
+        pending.append(name)
+        monkeypatch.setattr(owner, name, once)
+
+    yield arrange
+    assert not pending
+
+
+def compact_at(log, number):
+    compact(log, log.manifest(number), lambda _: None)
+
+
+def prune(log):
+    """Leaves the newest version alone."""
+    compact_at(log, log.newest())
+    retention = Retention(log)
+    retention.delete(retention.find(1, by_writer=False))
+
+
+def test_a_listing_that_retention_outran_is_made_again(run, log, interpose):
+    interpose(VersionLog, "folders", lambda: (run.advance(), prune(log)), after=True)
+    assert list(log.newest_first()) == [5]
+
+
+def test_gc_goes_on_when_another_deletes_first(log, interpose):
+    interpose(VersionLog, "manifest", lambda: prune(log))
+    assert Retention(log).find(None, by_writer=False) == ([], {})
+
+
+def test_gc_goes_on_when_a_draft_is_renamed(run, log, interpose):
+    draft = folder(run.path, 4) / "manifest.json.0123456789abcdef.tmp"
+    draft.touch()
+    interpose(LocalDirectory, "modified", draft.unlink)
+    assert Retention(log).find(None, by_writer=False) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(VersionLog, "load"), (VersionLog, "write"), (LocalDirectory, "commit")]
+)
+def test_compacting_never_brings_a_deleted_version_back(run, log, interpose, owner, name):
+    interpose(owner, name, lambda: prune(log))
+    with pytest.raises(td.CheckpointError, match=r"version 3 was deleted .* Compact a newer one"):
+        compact_at(log, 3)
+    assert log.folders() == [4]
+    assert_same(td.load_state_dict(run.path), run.published[4])
+
+
+def test_nor_between_the_deletion_of_its_manifest_and_its_files(log, interpose):
+    compact_at(log, 4)
+    retention, manifest = Retention(log), log.manifest(3)
+    garbage = retention.find(1, by_writer=False)
+    name, content = "0000000003/manifest.json", manifest.to_bytes()
+    interpose(VersionLog, "remove", lambda: log.directory.commit(name, content, replace=True))
+    retention.delete(garbage)
+    assert log.folders() == [4]
+
+
+def test_the_writer_leaves_a_compaction_of_its_newest_version_alone(run, log, interpose):
+    interpose(VersionLog, "commit", lambda: compact_at(log, 5), after=True)
+    run.advance()
+    assert kinds(run.path)[-1] == "base"
+    assert_same(td.load_state_dict(run.path), run.published[5])
+
+
+def test_verification_does_not_take_deletion_for_damage(log, interpose):
+    interpose(VersionLog, "load", lambda: prune(log))
+    found = Verification(log, lambda *_: None)
+    assert [(verdict.step, verdict.fault) for verdict in found.verdicts] == [(4, None)]
+
+
+def test_a_restart_whose_base_vanishes_under_it_writes_the_tables_whole(run, interpose):
+    def delete():
+        next(folder(run.path, 1).glob("*tables*")).unlink()
+
+    interpose(Chain, "read", delete)
+    again = Publishing(run.path, run.model).publish()
+    assert kinds(run.path)[-1] == "base"
+    assert_same(td.load_state_dict(run.path), again.published[0])
+
+
+def test_a_slow_write_gives_way_but_not_for_ever(monkeypatch):
+    road, arrived = lanes.Lanes(), threading.Event()
+
+    def write_slowly():
+        with road.enter(is_slow=True) as give_way:
+            arrived.set()
+            give_way()
+            return road._urgent
+
+    with ThreadPoolExecutor(1) as pool:
+        with road.enter(is_slow=False):
+            assert pool.submit(write_slowly).result(30) == 1
+            monkeypatch.setattr(lanes, "_MOST_CREDIT", 60)
+            road._credit = 60
+            arrived.clear()
+            patient = pool.submit(write_slowly)
+            assert arrived.wait(30) and not patient.done()
+        assert patient.result(30) == 0

@@ -13,7 +13,8 @@ demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
-	$(BIN)/pytest -n 2 --ignore test/dataloader2
+	$(BIN)/pytest -n 2 --ignore test/dataloader2 --ignore test/torchrec
+	$(BIN)/pytest -n 2 test/torchrec
 	PYTHONPATH=$(abspath $(OLD_TORCHDATA)) $(BIN)/pytest -n 2 test/dataloader2 test/pipeline/test_stage.py
 
 lint: .venv/dev

@@ -1,5 +1,6 @@
 """The commands that only read."""
 
+import ctypes
 import json
 import resource
 import sys
@@ -8,6 +9,7 @@ import time
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import torchdelta as td
@@ -166,6 +168,21 @@ def test_export(cli, run, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log", file.name]
 
 
+def loaded_by_dcp(folder, like):
+    state = {key: torch.zeros_like(value) for key, value in like.items()}
+    dcp.load(state, checkpoint_id=folder, no_dist=True)
+    return state
+
+
+def test_export_for_dcp(cli, run, tmp_path):
+    arguments = "export", run.path, tmp_path / "dcp", "--format", "dcp"
+    assert cli.json(*arguments, "--step", 3)["step"] == 3
+    assert_same(loaded_by_dcp(tmp_path / "dcp", run.saved[3][0]), run.saved[3][0])
+    assert len(list((tmp_path / "dcp").iterdir())) > 20
+    assert "new directory" in cli.error(*arguments, "--force")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dcp", "log"]
+
+
 class Odd(nn.Module):
     def __init__(self):
         super().__init__()
@@ -192,9 +209,13 @@ def test_odd_tensors_go_through_every_command(cli, tmp_path):
     assert (status, errors) == (0, "Left out, as they are not dense tensors: graph.\n")
     expected = {key: value for key, value in model.state_dict().items() if key != "graph"}
     assert_same(safetensors.torch.load_file(file), expected)
+    assert cli("export", log, tmp_path / "dcp", "--format", "dcp")[0] == 0
+    assert_same(loaded_by_dcp(tmp_path / "dcp", expected), expected)
 
 
 def peak_growth(_, small, large):
+    # Or glibc would keep freed blocks, by an amount that varies from run to run.
+    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD
     chain.BLOCK_BYTES = 1 << 20
     peaks = []
     for path in (small, large):  # The first loads the code.

@@ -27,6 +27,7 @@ from test.support.ranks import run_ranks
 from test.support.resume import Recipe, assert_resumes_exactly
 from torchdelta.capture import shares
 from torchdelta.cli import main
+from torchdelta.storage.log import VersionLog
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "keyed-1"
 
@@ -118,6 +119,19 @@ def test_two_ranks_restore_on_one_and_three_with_the_same_row_for_each_id(tmp_pa
             stored = td.load_state_dict(tmp_path / "checkpoints")
             assert_same(stored["items.records"], later["items.records"])
             assert_same(stored["zch.tags.owners"], later["tags.owners"])
+
+
+def restore_and_list_reads(rank, folder):
+    run, read, load = MixedRun(folder), [], VersionLog.load
+    VersionLog.load = lambda log, file, **how: read.append(file.path) or load(log, file, **how)
+    return whole_tables(run.restore(3)), [path for path in read if "keyed" in path]
+
+
+def test_as_many_ranks_each_read_only_their_own_records(tmp_path):
+    (expected, _), _ = run_ranks(2, train_two, tmp_path)
+    for rank, (restored, read) in enumerate(run_ranks(2, restore_and_list_reads, tmp_path)):
+        assert_same(restored, expected)
+        assert read and all(f"-rank{rank}-" in path for path in read)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -145,6 +146,21 @@ def test_a_rank_reads_only_its_own_rows(tmp_path):
         of_tables = [path for path in read if "-rows" in path or "-tables" in path]
         assert len(set(of_tables)) == 3
         assert all(f"-rank{rank}-" in path for path in of_tables)
+
+
+def loaded_by_dcp(rank, setup, folder):
+    model, optimizer = setup.build(seed=1)
+    dcp.load(state := model.state_dict(), checkpoint_id=folder)
+    model.load_state_dict(state)
+    return {k: v for k, v in whole_state(model, optimizer).items() if not k.endswith("/sum")}
+
+
+def test_dcp_loads_an_export_into_another_sharding(tmp_path):
+    saved, _ = run_ranks(2, trained, Setup("table"), tmp_path)
+    assert main(["export", str(tmp_path / "ckpt"), str(tmp_path / "dcp"), "--format", "dcp"]) == 0
+    loaded, _ = run_ranks(2, loaded_by_dcp, Setup("row", "columns"), tmp_path / "dcp")
+    assert len(loaded) > 2
+    assert_same(loaded, {key: saved[key] for key in loaded})
 
 
 def test_a_checkpoint_records_its_plan_once(tmp_path):

@@ -45,10 +45,11 @@ def gather(label: str, units: Sequence[Unit], arena: Arena | None) -> Draft:
     entries: dict[str, torch.Tensor] = {}
     pieces = []
     for index, unit in enumerate(units):
-        ids_entry = ids = None
+        ids_entry = ids = span = None
         if unit.ids is not None:
             ids_entry, ids = f"ids/{index}", torch.from_numpy(unit.ids[unit.start : unit.stop])
             entries[ids_entry] = ids
+            span = None if unit.replicated else (int(ids[0]), int(ids[-1]))
         for name, (tensor, corner) in unit.shards.items():
             if ids is not None:
                 assert arena is not None
@@ -60,7 +61,7 @@ def gather(label: str, units: Sequence[Unit], arena: Arena | None) -> Draft:
                 if arena is not None:
                     values = arena.allocate(values.shape, values.dtype).copy_(values)
             entry = f"{name}@{index}" if name in entries else None
-            pieces.append(Piece(name, offset, tuple(values.shape), ids_entry, entry))
+            pieces.append(Piece(name, offset, tuple(values.shape), ids_entry, entry, span))
             entries[pieces[-1].key] = values
     return Draft(label, entries, tuple(pieces))
 

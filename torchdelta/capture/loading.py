@@ -29,9 +29,7 @@ class ModelLoad:
     `relaid` names the tables that fit, although their layout is not what it was.
     """
 
-    def __init__(self, chain: Chain, inventory: Any, for_serving: bool = True) -> None:
-        if isinstance(inventory, nn.Module):  # INTERIM
-            inventory = Inventory(inventory, None, for_serving=for_serving)
+    def __init__(self, chain: Chain, inventory: Inventory) -> None:
         self._chain, self._model, self._direct = chain, inventory.model, inventory.direct
         self._tables, live = inventory.tables, inventory.state["model"]
         by_handle = {id(entry.handle): entry for entry in inventory.entries.values()}

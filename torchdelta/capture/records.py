@@ -33,10 +33,11 @@ def stream_records(label: str, name: str, entry: Entry) -> Iterator[Draft]:
 def _drafts(label: str, name: str, entry: Entry, chunks: Iterable[Records]) -> Iterator[Draft]:
     # A quarter of a file's usual size, because joining the chunks doubles them.
     most_rows = max(1, shares.FILE_BYTES // 4 // record_bytes(entry))
+    share = entry.records.share if entry.records else None
     for number, group in enumerate(_groups(chunks, most_rows)):
         ids = torch.cat([ids for ids, _ in group])
         records = torch.cat([records[:, : entry.spec.shape[1]] for _, records in group])
-        piece = Piece(name, (0, 0), tuple(records.shape), "ids")
+        piece = Piece(name, (0, 0), tuple(records.shape), "ids", share=share)
         yield Draft(f"{label}_{number}", {"ids": ids, name: records}, (piece,))
 
 

@@ -14,6 +14,9 @@ from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.tensors import Spec, blank
 
+Tensors = dict[str, tuple[Spec, Iterator[torch.Tensor]]]
+"""By key: each tensor's type, shape and blocks of rows."""
+
 
 class StoredModel:
     """`state` is the state dict, with a meta tensor for each key in `shared`.
@@ -34,8 +37,8 @@ class StoredModel:
             for name in sorted(self.chain.manifest.keyed)
         }
 
-    def tensors(self) -> dict[str, tuple[Spec, Iterator[torch.Tensor]]]:
-        """Each tensor's type, shape and blocks. A keyed table gives its `ids` and `records`."""
+    def tensors(self) -> Tensors:
+        """A keyed table gives its `ids` and `records`."""
         found = {
             key: (
                 Spec.of(value),

@@ -181,7 +181,7 @@ class DeltaCheckpointing(VersionHook):
         manifest = log.manifest(number)
         live = Inventory(self._tracker.model, self._tracker.optimizers, for_serving=False)
         same_size = manifest.world_size == team.size
-        chain = Chain(log, manifest, rank=team.index if same_size else 0)
+        chain = Chain(log, manifest, rank=team.index if same_size else 0, checked=False)
         return Restore(chain, live, self._extras.objects, same_size=same_size)
 
     def _load_progress(self, restore: Restore, batches: Stage | None, team: Team) -> None:

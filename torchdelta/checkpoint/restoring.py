@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 
@@ -11,6 +12,7 @@ from torchdelta.capture.loading import ModelLoad, is_of_model, refuse_misfit
 from torchdelta.capture.recorder import CHECKPOINT
 from torchdelta.checkpoint.optimizers import OptimizerLoad
 from torchdelta.storage.chain import Chain
+from torchdelta.storage.manifest import Piece
 from torchdelta.storage.tensors import Spec
 
 _PARTS = ("optimizers", "wrappers", "rules", "hidden", "extra", "position", "gradients")
@@ -37,7 +39,8 @@ class Restore:
             for name, spec in chain.specs.items()
             if not name.startswith(PLAN) and not is_of_model(name)
         }
-        handles = {name: e.handle for name, e in (self.model.entries | self._moments).items()}
+        targets = self.model.entries | self._moments
+        handles = {name: entry.handle for name, entry in targets.items()}
         self.state = chain.state(handles, *_PARTS)
         self._optimizers = OptimizerLoad(self.state, handles, live)
         cure = "Give the tracker the optimizers that it had, or read with `load_state_dict`."
@@ -50,6 +53,7 @@ class Restore:
         self.is_same_layout = (
             same_size and plans[0] == plans[1] and not self._optimizers.is_rearranged
         )
+        chain.check(partial(_is_needed, live.entries | targets))
 
     @torch.no_grad()
     def apply(self) -> None:
@@ -67,6 +71,13 @@ def _moment(name: str, spec: Spec, live: Inventory, namesakes: dict[str, Entry])
     if entry and entry.spec == spec:
         return entry
     return live.moment_like(own_name.rpartition("/")[0], spec)
+
+
+def _is_needed(targets: dict[str, Entry], piece: Piece) -> bool:
+    entry = targets.get(piece.tensor)
+    if entry and entry.records and (own := entry.records.share) and piece.share:
+        return own == piece.share or own[1] != piece.share[1]
+    return not entry or bool(entry.records) or any(map(piece.may_touch, entry.shards))
 
 
 def _plan_hashes(names: Iterable[str]) -> list[str]:

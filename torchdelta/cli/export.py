@@ -1,54 +1,83 @@
-"""Write one step's model as a .safetensors state dict, which loads without torchdelta."""
+"""Write one step's model as a plain state dict, which loads without torchdelta."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import secrets
+import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from torchdelta.capture.stored import StoredModel
+from torchdelta.capture.stored import StoredModel, Tensors
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, progress_bars, size
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage.tensors import serialize_blocks
 
 
+def _write_safetensors(tensors: Tensors, file: Path, progress: Callable[[int], None]) -> None:
+    specs = {key: spec for key, (spec, _) in tensors.items()}
+    with file.open("wb") as output:
+        for chunk in serialize_blocks(specs, lambda key: tensors[key][1]):
+            output.write(chunk)
+            progress(output.tell())
+        output.flush()
+        os.fsync(output.fileno())
+
+
+def _write_dcp(tensors: Tensors, folder: Path, progress: Callable[[int], None]) -> None:
+    from torchdelta.cli.dcp import write_dcp  # Slow to import, and no other command needs it.
+
+    write_dcp(tensors, folder, progress)
+
+
+_WRITERS = {"safetensors": _write_safetensors, "dcp": _write_dcp}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_log_arguments(parser, step=True)
     parser.add_argument("file", metavar="FILE", type=Path, help="the file to write")
+    parser.add_argument(
+        "--format",
+        choices=list(_WRITERS),
+        default="safetensors",
+        help="with dcp, FILE is a new directory for torch.distributed.checkpoint.load",
+    )
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
 
 
 def run(options: argparse.Namespace) -> int:
     file: Path = options.file
-    if file.is_dir() or not file.parent.is_dir():
-        raise TorchDeltaError(f"cannot write {file}. Name a file in a directory that exists.")
-    if file.exists() and not options.force:
-        raise TorchDeltaError(f"{file} exists. Choose another name, or add --force.")
+    _check_place(file, is_folder=options.format == "dcp", force=options.force)
     with progress_bars() as show:
         show("checking", 0, 0)
         model = open_version(open_log(options), options.step, StoredModel)
         tensors = model.tensors()
     if left_out := [key for key in model.state if key not in tensors]:
         print(f"Left out, as they are not dense tensors: {', '.join(left_out)}.", file=sys.stderr)
-    specs = {key: spec for key, (spec, _) in tensors.items()}
-    total = sum(spec.nbytes for spec in specs.values())
+    total = sum(spec.nbytes for spec, _ in tensors.values())
     draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("wb") as output, progress_bars() as show:
-            for chunk in serialize_blocks(specs, lambda key: tensors[key][1]):
-                output.write(chunk)
-                show("exporting", output.tell(), total)
-            output.flush()
-            os.fsync(output.fileno())
+        with progress_bars() as show:
+            _WRITERS[options.format](tensors, draft, lambda done: show("exporting", done, total))
         draft.replace(file)
     finally:
-        draft.unlink(missing_ok=True)
-    step, nbytes = model.chain.manifest.step, file.stat().st_size
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+    step = model.chain.manifest.step
+    nbytes = sum(part.stat().st_size for part in (file.iterdir() if file.is_dir() else [file]))
     if options.json:
-        print_json({"step": step, "file": str(file), "tensors": len(specs), "nbytes": nbytes})
+        print_json({"step": step, "file": str(file), "tensors": len(tensors), "nbytes": nbytes})
     else:
-        print(f"Wrote step {step:,} to {file}: {len(specs):,} tensors, {size(nbytes)}.")
+        print(f"Wrote step {step:,} to {file}: {len(tensors):,} tensors, {size(nbytes)}.")
     return 0
+
+
+def _check_place(file: Path, *, is_folder: bool, force: bool) -> None:
+    if is_folder and file.exists():  # Even with --force: it may hold anything.
+        raise TorchDeltaError(f"{file} exists. Name a new directory for the checkpoint.")
+    if file.is_dir() or not file.parent.is_dir():
+        raise TorchDeltaError(f"cannot write {file}. Name a file in a directory that exists.")
+    if file.exists() and not force:
+        raise TorchDeltaError(f"{file} exists. Choose another name, or add --force.")

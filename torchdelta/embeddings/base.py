@@ -76,6 +76,11 @@ class KeyedTable(nn.Module, ABC):
         return self._router is not None
 
     @property
+    def share(self) -> tuple[int, int] | None:
+        """If sharded: this rank's index in the group, and the group's size."""
+        return (self._router.index, self._router.size) if self._router else None
+
+    @property
     @abstractmethod
     def layout(self) -> dict[str, Any]:
         """The settings that give rows their meaning. They are the same on any world size."""

@@ -12,6 +12,7 @@ from numbers import Real
 import torch
 from torch import nn
 
+from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model
 from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, describe
 from torchdelta.publish.gate import Gate
@@ -186,7 +187,7 @@ class Subscriber:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
-            load = ModelLoad(chain, self._model, for_serving=True)
+            load = ModelLoad(chain, Inventory(self._model, None, for_serving=True))
             if chain.route.is_short_cut and chain.decoded_bytes <= _DECODED_AHEAD_BYTES:
                 chain.decode_ahead(self._room_for(chain.decoded_bytes))
             # Tensors made in inference mode can be written only in it, and it is set by thread.

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 
 from torchdelta.storage import tagged
 from torchdelta.storage.codecs import LOSSLESS, Parts
+from torchdelta.storage.crew import THREADS, ShareOut, crew
 from torchdelta.storage.layers import Layer, fits
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest, Piece
@@ -21,6 +24,7 @@ from torchdelta.storage.tensors import Shard, Spec, blank, raw_bytes
 STATE_ENTRY = "state"
 BLOCK_BYTES = 32 << 20
 
+_SHARED_FROM_BYTES = 32 << 20
 _WRITTEN_AT_ONCE = 1 << 14
 _LEAST_ID, _GREATEST_ID = -(1 << 63), (1 << 63) - 1
 
@@ -42,6 +46,7 @@ class Chain:
         since: A version that the reader holds already.
         pinned: Keep the files mapped, so that deleting them does no harm. Without it, memory stays
             flat however much is read.
+        checked: If False, only the state is checked, and `check` must come before any read.
     """
 
     def __init__(
@@ -53,6 +58,7 @@ class Chain:
         wanted: Callable[[str], bool] = bool,
         since: VersionKey | None = None,
         pinned: bool = True,
+        checked: bool = True,
     ) -> None:
         self.log, self.manifest = log, manifest
         self.specs = {name: spec for name, spec in manifest.tensors.items() if wanted(name)}
@@ -64,17 +70,16 @@ class Chain:
         self._own = log.load(own[0])
         self._held: list[list[Layer] | None] = []
         self._id_spans: dict[tuple[int, str], tuple[int, int]] = {}
-        for index, file in enumerate(self.route.files):
-            entries = log.load(file)
-            for piece in file.pieces:
-                if not fits(piece, entries, manifest):
-                    raise self.route.unusable(f"{file.path} does not fit {piece.tensor}")
-                if piece.ids and len(ids := entries[piece.ids]):
-                    self._id_spans[index, piece.ids] = int(ids[0]), int(ids[-1])
-            is_held = pinned or not log.directory.is_local
-            self._held.append(
-                [Layer.of(p, entries, manifest) for p in file.pieces] if is_held else None
-            )
+        self._is_pinned = pinned or not log.directory.is_local
+        if checked:
+            self.check()
+
+    def check(self, needs: Callable[[Piece], bool] | None = None) -> None:
+        """Reads the files through. One with no piece that `needs` selects is left out."""
+        if needs:
+            self.route.files = [file for file in self.route.files if any(map(needs, file.pieces))]
+        with self._crew() as share_out:
+            self._held = share_out(self._checked_layers, range(len(self.route.files)))
 
     def state(self, shared: Mapping[str, torch.Tensor], *parts: str) -> dict[str, Any]:
         """The named parts of the rank's state, built around the tensors in `shared`."""
@@ -109,17 +114,15 @@ class Chain:
         """Copies the stored values in, and lets go of each file once it is read."""
         for name in sinks.keys() & self.route.replaced:
             sinks[name].clear()
-        for index in range(len(self._held)):
-            for layer in self._open(index):
-                name = layer.piece.tensor
-                for shard in targets.get(name, ()):
-                    layer.copy_into(*shard)
-                if name in sinks and layer.ids is not None:
-                    for start in range(0, len(layer.ids), _WRITTEN_AT_ONCE):
-                        some = slice(start, start + _WRITTEN_AT_ONCE)
-                        records = layer.codec.decode(layer.rows(some), self.specs[name].dtype)
-                        sinks[name].write(layer.ids[some], records)
-            self._held[index] = None
+        on_cpu = all(shard.tensor.is_cpu for shards in targets.values() for shard in shards)
+        with self._crew(on_cpu) as share_out:
+            for index in range(len(self._held)):
+                layers = self._open(index)
+                share_out(partial(_copy_part, layers, targets), range(THREADS))
+                for layer in layers:
+                    if layer.piece.tensor in sinks:
+                        self._pour(layer, sinks[layer.piece.tensor])
+                self._held[index] = None
 
     def rows_written(self, names: set[str]) -> torch.Tensor | None:
         """The rows of those tensors that `fill` is to write, or None if it writes whole blocks."""
@@ -183,6 +186,31 @@ class Chain:
                     layer.copy_encoded_into(strip)
                 yield strip
 
+    def _crew(self, is_allowed: bool = True) -> AbstractContextManager[ShareOut]:
+        nbytes = sum(file.nbytes for file in self.route.files)
+        return crew(is_allowed and nbytes > _SHARED_FROM_BYTES)
+
+    def _pour(self, layer: Layer, sink: Sink) -> None:
+        assert layer.ids is not None
+        for start in range(0, len(layer.ids), _WRITTEN_AT_ONCE):
+            some, dtype = (
+                slice(start, start + _WRITTEN_AT_ONCE),
+                self.specs[layer.piece.tensor].dtype,
+            )
+            sink.write(layer.ids[some], layer.codec.decode(layer.rows(some), dtype))
+
+    def _checked_layers(self, index: int) -> list[Layer] | None:
+        file = self.route.files[index]
+        entries = self.log.load(file)
+        for piece in file.pieces:
+            if not fits(piece, entries, self.manifest):
+                raise self.route.unusable(f"{file.path} does not fit {piece.tensor}")
+            if piece.ids and len(ids := entries[piece.ids]):
+                self._id_spans[index, piece.ids] = int(ids[0]), int(ids[-1])
+        if self._is_pinned:
+            return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
+        return None
+
     def _newest_records(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
         layout = self.manifest.codec(name).layout(self.specs[name])
         empty: Parts = {suffix: blank(spec) for suffix, spec in layout.items()}
@@ -215,6 +243,13 @@ class Chain:
         file = self.route.files[index]
         entries = self.log.load(file, check=False)
         return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
+
+
+def _copy_part(layers: list[Layer], targets: Mapping[str, Sequence[Shard]], part: int) -> None:
+    for layer in layers:
+        for shard in targets.get(layer.piece.tensor, ()):
+            if own := layer.part(part, THREADS):
+                own.copy_into(*shard)
 
 
 def _aligned(nbytes: int) -> int:

@@ -13,6 +13,8 @@ from torchdelta.storage.codecs import LOSSLESS, Codec, Parts
 from torchdelta.storage.manifest import Manifest, Piece
 from torchdelta.storage.tensors import Spec
 
+_SPLIT_FROM_ROWS = 1024
+
 
 class Layer(NamedTuple):
     piece: Piece
@@ -28,6 +30,18 @@ class Layer(NamedTuple):
 
     def rows(self, which: slice) -> Parts:
         return {suffix: part[which] for suffix, part in self.parts.items()}
+
+    def part(self, index: int, count: int) -> Layer | None:
+        """One of so many runs of its rows. If they are few, the first has them all."""
+        offset, shape = self.piece.offset, self.piece.shape
+        if not shape or shape[0] < _SPLIT_FROM_ROWS:
+            return None if index else self
+        start, stop = shape[0] * index // count, shape[0] * (index + 1) // count
+        piece = replace(self.piece, shape=(stop - start, *shape[1:]))
+        if self.ids is None:
+            piece = replace(piece, offset=(offset[0] + start, *offset[1:]))
+        ids = None if self.ids is None else self.ids[start:stop]
+        return Layer(piece, ids, self.rows(slice(start, stop)), self.codec)
 
     def between(self, first: int, last: int) -> slice:
         """The place of those ids, both included, among the piece's."""
@@ -105,4 +119,5 @@ def fits(piece: Piece, entries: Mapping[str, torch.Tensor], manifest: Manifest) 
         return False
     ids = listed.numpy()
     in_range = is_keyed or not len(ids) or (ids[0] >= 0 and ids[-1] < spec.shape[0])
-    return bool(in_range and (ids[1:] > ids[:-1]).all())
+    in_span = not piece.span or (len(ids) and piece.span == (ids[0], ids[-1]))
+    return bool(in_range and in_span and (ids[1:] > ids[:-1]).all())

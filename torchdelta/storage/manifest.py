@@ -13,7 +13,7 @@ import xxhash
 
 from torchdelta.errors import CheckpointError, Misfit
 from torchdelta.storage.codecs import CODECS, LOSSLESS, Codec, can_encode
-from torchdelta.storage.tensors import DTYPES, Spec, dtype_name
+from torchdelta.storage.tensors import DTYPES, Shard, Spec, dtype_name
 
 FORMAT = 1
 
@@ -23,23 +23,40 @@ _INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class Piece:
-    """Part of a shared tensor: the block at `offset`, or the rows that the entry `ids` lists."""
+    """Part of a shared tensor: the block at `offset`, or the rows that the entry `ids` lists.
+
+    So that a rank can pass over what is not its own, a shard's patch gives the `span` of its ids,
+    and a keyed table's rows the `share` that wrote them: an index, of so many.
+    """
 
     tensor: str
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     ids: str | None = None
     entry: str | None = None
+    span: tuple[int, int] | None = None
+    share: tuple[int, int] | None = None
 
     @property
     def key(self) -> str:
         """Its name in the file. Only a tensor's second piece there needs an `entry` of its own."""
         return self.entry or self.tensor
 
+    def may_touch(self, shard: Shard) -> bool:
+        """Whether it may have values for that block of its tensor."""
+        ranges = [
+            (first, first + size) for first, size in zip(self.offset, self.shape, strict=False)
+        ]
+        if self.ids:
+            ranges[:1] = [(self.span[0], self.span[1] + 1) if self.span else (0, 1 << 63)]
+        block = zip(ranges, shard.corner, shard.tensor.shape, strict=False)
+        return all(begin < start + size and start < end for (begin, end), start, size in block)
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Piece:
         place = _counts(data["offset"]), _counts(data["shape"])
-        return cls(_text(data["tensor"]), *place, _maybe(data, "ids"), _maybe(data, "entry"))
+        names = _maybe(data, "ids"), _maybe(data, "entry")
+        return cls(_text(data["tensor"]), *place, *names, _pair(data, "span"), _pair(data, "share"))
 
 
 @dataclass(frozen=True)
@@ -203,6 +220,13 @@ def _text(value: Any) -> str:
 
 def _maybe(data: dict[str, Any], key: str) -> str | None:
     return _text(data[key]) if key in data else None
+
+
+def _pair(data: dict[str, Any], key: str) -> tuple[int, int] | None:
+    if key not in data:
+        return None
+    first, second = _counts(data[key])
+    return first, second
 
 
 def _count(value: Any) -> int:

@@ -227,6 +227,11 @@ class RecordTable(Table):
 
     takes_raw_ids = True
 
+    @property
+    @abstractmethod
+    def share(self) -> tuple[int, int] | None:
+        """If sharded: this rank's index, and their number. Equal shares own the same ids."""
+
     @abstractmethod
     def width(self, *, for_serving: bool) -> int:
         """Of a record, or of its embedding, which comes first."""

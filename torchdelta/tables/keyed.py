@@ -71,6 +71,10 @@ class KVAdapter(RecordTable):
         return self.module.is_sharded
 
     @property
+    def share(self) -> tuple[int, int] | None:
+        return self.module.share
+
+    @property
     def approximate_rows(self) -> int:
         return self.module.approximate_rows
 

@@ -46,6 +46,10 @@ class Misfit(CheckpointError):
     """A version is whole, but is for another model or a newer release. No older one is tried."""
 
 
+class Unreachable(CheckpointError):
+    """The store is down or refuses us. The version may be whole, so no older one is tried."""
+
+
 class PlanMismatchError(TorchDeltaError):
     """A job has stored sharding plans, but only for other inputs."""
 

@@ -18,7 +18,7 @@ from test.support.models import Towers, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks
 from test.support.runs import Run
 from torchdelta.capture import shares
-from torchdelta.storage.directory import Directory
+from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 
 
@@ -93,8 +93,8 @@ def test_ranks_that_do_not_share_the_path(tmp_path):
 def dies_while_writing(rank, path, culprit):
     run = Run(path).train_and_save(1)
     if rank == culprit:
-        write = Directory.write
-        Directory.write = lambda *args: (write(*args), die())
+        write = LocalDirectory.write
+        LocalDirectory.write = lambda *args, **how: (write(*args, **how), die())
     with pytest.raises(td.PeerFailedError) as caught:
         run.train().save()
     return caught.value.ranks, {1: run.saved[1]}

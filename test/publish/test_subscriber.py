@@ -1,9 +1,10 @@
-import resource
+import re
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,8 +18,9 @@ from test.support.serving import Publishing, count_operations, digest, folder, k
 from torchdelta.capture import shares
 from torchdelta.publish import gate
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.directory import Directory, LocalDirectory
+from torchdelta.storage.directory import Directory
 from torchdelta.storage.layers import Layer
+from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 
 
@@ -277,12 +279,18 @@ def large():
     return nn.Embedding.from_pretrained(torch.ones(1 << 19, 32))
 
 
+def own_memory():
+    """Without mapped files, whose pages are the system's cache."""
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def growth_of_a_late_start(_, small, path):
     assert td.Subscriber(small, Towers()).poll()  # Loads the code.
-    model = large()
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    model, copy_into, samples = large(), Layer.copy_into, []
+    Layer.copy_into = lambda *args: (samples.append(own_memory()), copy_into(*args))
+    before = own_memory()
     assert td.Subscriber(path, model).poll() == 0 and model.weight.max() == model.weight.min() == 2
-    return 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    return max(samples) - before
 
 
 def test_a_late_start_takes_no_second_copy_of_the_model(run, tmp_path, monkeypatch):

@@ -105,7 +105,7 @@ def test_a_renamed_file_is_refused(tmp_path, job, context):
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda file: file.write_text(""), "0 bytes"),
+        (lambda file: file.write_text(""), "damaged"),
         (lambda file: file.write_text("[" * 10**6), "nested"),
         (lambda file: file.write_text('["\\\\",' + '{"a":' * 10**5), "nested"),
         (lambda file: file.write_text("9" * 10**5), "damaged"),

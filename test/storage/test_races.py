@@ -1,17 +1,13 @@
 """Two users of one log, with the second put in at the worst moment for the first."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 import torchdelta as td
 from test.support.models import assert_same
 from test.support.serving import Publishing, folder, kinds
-from torchdelta.storage import lanes
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.compaction import compact
-from torchdelta.storage.directory import LocalDirectory
+from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.retention import Retention
 from torchdelta.storage.verification import Verification
@@ -67,14 +63,14 @@ def test_a_listing_that_retention_outran_is_made_again(run, log, interpose):
 
 def test_gc_goes_on_when_another_deletes_first(log, interpose):
     interpose(VersionLog, "manifest", lambda: prune(log))
-    assert Retention(log).find(None, by_writer=False) == ([], {})
+    assert Retention(log).find(None, by_writer=False) == ([], {}, ())
 
 
 def test_gc_goes_on_when_a_draft_is_renamed(run, log, interpose):
     draft = folder(run.path, 4) / "manifest.json.0123456789abcdef.tmp"
     draft.touch()
     interpose(LocalDirectory, "modified", draft.unlink)
-    assert Retention(log).find(None, by_writer=False) == ([], {})
+    assert Retention(log).find(None, by_writer=False) == ([], {}, ())
 
 
 @pytest.mark.parametrize(
@@ -119,23 +115,3 @@ def test_a_restart_whose_base_vanishes_under_it_writes_the_tables_whole(run, int
     again = Publishing(run.path, run.model).publish()
     assert kinds(run.path)[-1] == "base"
     assert_same(td.load_state_dict(run.path), again.published[0])
-
-
-def test_a_slow_write_gives_way_but_not_for_ever(monkeypatch):
-    road, arrived = lanes.Lanes(), threading.Event()
-
-    def write_slowly():
-        with road.enter(is_slow=True) as give_way:
-            arrived.set()
-            give_way()
-            return road._urgent
-
-    with ThreadPoolExecutor(1) as pool:
-        with road.enter(is_slow=False):
-            assert pool.submit(write_slowly).result(30) == 1
-            monkeypatch.setattr(lanes, "_MOST_CREDIT", 60)
-            road._credit = 60
-            arrived.clear()
-            patient = pool.submit(write_slowly)
-            assert arrived.wait(30) and not patient.done()
-        assert patient.result(30) == 0

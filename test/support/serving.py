@@ -14,7 +14,7 @@ from test.support.models import Towers, assert_same, make_batch, snapshot, train
 from test.support.ranks import CONTEXT, DEADLINE, wait_until
 from test.support.runs import adagrad
 from torchdelta.cli import main
-from torchdelta.storage.directory import LocalDirectory
+from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.tensors import raw_bytes
 
 
@@ -85,7 +85,7 @@ def count_operations(monkeypatch):
             LocalDirectory, name, lambda *args: (calls.update([name]), real(*args))[1]
         )
 
-    for name in ("names", "exists", "read", "size", "stamp", "load"):
+    for name in ("names", "read", "size", "stamp", "load"):
         count(name)
     return calls
 

@@ -14,7 +14,7 @@ from torchdelta.pipeline import Boundary, Hook, Stage, controller_of
 from torchdelta.pipeline.hooks import Schedule
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.stage import DEFAULT_TIMEOUT
-from torchdelta.storage.directory import PathLike
+from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import VersionLog
 from torchdelta.tracking import ModelDeltaTracker
 
@@ -28,6 +28,7 @@ class VersionHook(Hook):
         *,
         every: int | timedelta,
         keep: int | None,
+        storage_options: StorageOptions,
     ) -> None:
         if not isinstance(tracker, ModelDeltaTracker):
             raise TypeError(
@@ -41,7 +42,7 @@ class VersionHook(Hook):
         self._schedule = Schedule(every)
         self.predictable = self._schedule.predictable
         self._tracker = tracker
-        self._recorder = recorder(VersionLog(path), tracker, keep and int(keep))
+        self._recorder = recorder(VersionLog(path, storage_options), tracker, keep and int(keep))
         self._stage: Stage | None = None
         self._channels: dict[str, Channel] = {}
         self._overdue = self._closed = False
@@ -62,7 +63,10 @@ class VersionHook(Hook):
         Raises CheckpointError on all of them if the last write failed. Its rows stay dirty, and
         the next boundary writes them.
         """
-        self._settle()
+        try:
+            self._settle()
+        finally:
+            self._recorder.finish_tidying()
 
     def close(self) -> None:
         """Waits as `wait` does, and lets go of the connections. Later versions block to the end."""

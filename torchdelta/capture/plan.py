@@ -144,19 +144,14 @@ class Plan:
         return itertools.chain(*drafts)
 
     def copy_patched(self, label: str) -> Iterator[Draft]:
-        """The patched tensors in full, one file at a time. Each draft replaces the one before."""
-        arena = Arena()
-
-        def copy(number: int, units: list[Unit]) -> Draft:
-            arena.reset(units)
-            return gather(f"{label}{number}", units, arena)
-
+        """The patched tensors in full, as views of the live ones."""
         snapshots = [
             stream_records(f"{label}_keyed{index}", name, entry)
             for index, (name, entry, ids) in enumerate(self._keyed)
             if ids is not None
         ]
-        copies = itertools.starmap(copy, enumerate(split_into_files(self._patched)))
+        files = enumerate(split_into_files(self._patched))
+        copies = (gather(f"{label}{number}", units, None) for number, units in files)
         return itertools.chain(copies, *snapshots)
 
     def _add_whole(self, name: str, entry: Entry, kind: str) -> None:

@@ -16,13 +16,13 @@ from torchdelta.capture.plan import PATCH_SHARE, Growth, Plan, Sizes, Tip
 from torchdelta.capture.rebase import DONE, FAILED, Rebase
 from torchdelta.capture.survey import Replication, dirty_rows
 from torchdelta.capture.table_rules import share_rules
+from torchdelta.capture.tidying import Tidying
 from torchdelta.capture.writer import Destination, Write
 from torchdelta.comm import Channel
 from torchdelta.errors import CheckpointError, describe
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.retention import Retention
 from torchdelta.storage.route import Route
 from torchdelta.tracking import Delta, ModelDeltaTracker
 from torchdelta.tracking.base import HOOK_CONSUMERS
@@ -48,7 +48,7 @@ class Recorder:
         self.tip: Tip | None = None
         self._tracker, self._run = tracker, secrets.token_hex(8)
         self._for_serving = self.purpose == PUBLISH
-        self._to = Destination(log, self._run, keep, self._for_serving, Retention(log))
+        self._to = Destination(log, self._run, keep, self._for_serving, Tidying(log, keep))
         self._consumer = f"{HOOK_CONSUMERS}{self.purpose}/{self._run}"
         self._next_number: int | None = None  # Known once the log is ours.
         self._has_restored = False
@@ -128,6 +128,9 @@ class Recorder:
             growth = growth.since(rebase.growth_at_start)._replace(depth=0)
             self._lead = growth.patches
         self.tip, self._next_number = Tip(write.manifest, growth), write.manifest.number + 1
+
+    def finish_tidying(self) -> None:
+        self._to.tidying.finish(self._timeout)
 
     def cancel_rebase(self) -> None:
         rebase, self._rebase = self._rebase, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import secrets
 import threading
 from collections.abc import Iterable
@@ -12,14 +11,12 @@ from typing import Any
 
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.rebase import Rebase
+from torchdelta.capture.tidying import Tidying
 from torchdelta.comm import Channel, Decide
 from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_ranks
-from torchdelta.storage.log import COMPACT, VersionLog
+from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest
-from torchdelta.storage.retention import Retention, has_label
 from torchdelta.storage.route import foundation_for
-
-logger = logging.getLogger("torchdelta")
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Destination:
     writer: str
     keep: int | None
     only_finite: bool
-    retention: Retention
+    tidying: Tidying
 
 
 class Write:
@@ -84,7 +81,7 @@ class Write:
             self.error.__cause__ = error.__cause__ or error
         else:
             if self._channel.team.is_hub:
-                self._tidy()
+                self._to.tidying.after(self.manifest.key)
         finally:
             self._drafts = iter(())
             self.finished.set()
@@ -142,16 +139,17 @@ class Write:
                 raise CheckpointError("the version that it builds on was deleted.")
             self._log.commit(manifest)
         except Exception as error:
-            with suppress(Exception):  # The store may be down, and the first error says why.
-                self._discard_unless_committed()
+            # A request to a remote store may yet land. There, the next commit clears up.
+            if self._log.directory.is_local:
+                with suppress(Exception):  # The first error says more.
+                    self._discard_unless_committed()
             return _sentence(error), False, is_orphan
         return None, manifest.foundation is not None, False
 
     def _merge(self, by_rank: dict[int, Manifest]) -> Manifest:
-        exists, views = self._log.directory.exists, by_rank.values()
-        if unseen := [
-            rank for rank, m in by_rank.items() if m.files and not exists(m.files[0].path)
-        ]:
+        views = by_rank.values()
+        there = self._log.has_files(file.path for view in views for file in view.files)
+        if unseen := [r for r, m in by_rank.items() if any(f.path not in there for f in m.files)]:
             raise CheckpointError(
                 f"the files of {name_ranks(unseen)} are not there. Every rank must be given the "
                 "same directory, on storage that they share."
@@ -169,7 +167,8 @@ class Write:
             copy: list[File] = [file for view in views for file in view.foundation or ()]
             with suppress(CheckpointError):  # If anything was deleted, this stays a delta.
                 foundation = foundation_for(self._log, merged, copy, self._rebase.start)
-                if all(exists(file.path) for file in foundation):
+                paths = {file.path for file in foundation}
+                if paths == self._log.has_files(paths):
                     return replace(merged, foundation=foundation)
         return merged
 
@@ -177,17 +176,6 @@ class Write:
         number, id = self.manifest.number, self.manifest.id
         if not (self._log.has(number) and self._log.manifest(number).id == id):
             self._log.remove(number, [path for path in self._log.our_files(number) if id in path])
-
-    def _tidy(self) -> None:
-        number, id, retention = self.manifest.number, self.manifest.id, self._to.retention
-        try:
-            # What a crashed writer left under this number can no longer be committed.
-            others = (path for path in self._log.our_files(number) if id not in path)
-            self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
-            if self._to.keep is not None:
-                retention.delete(retention.find(self._to.keep, by_writer=True))
-        except Exception as error:
-            logger.warning("Old files in %s were not deleted: %s", self._log, describe(error))
 
 
 def _sentence(error: Exception) -> str:

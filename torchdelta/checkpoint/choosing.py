@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.errors import CheckpointError, Misfit, Unreachable
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.log import VersionLog
 
@@ -32,8 +32,8 @@ def choose(
     damage = None
     while (found := _on_hub(meeting, lambda: next(candidates, None))) is not None:
         number, found_step = found
-        prepared, trouble, is_misfit = _prepare_on_all(meeting, lambda: prepare(number))  # noqa: B023
-        if trouble and is_misfit and not damage:
+        prepared, trouble, kind = _prepare_on_all(meeting, lambda: prepare(number))  # noqa: B023
+        if kind == Unreachable.__name__ or (kind == Misfit.__name__ and not damage):
             raise CheckpointError(trouble)
         if trouble:
             damage = damage or trouble
@@ -61,6 +61,8 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
     for number in log.newest_first():
         try:
             its_step = log.manifest(number).step
+        except Unreachable:
+            raise
         except CheckpointError as error:
             if not found:
                 logger.warning("%s It is passed over in the search for step %s.", error, step)
@@ -92,11 +94,11 @@ def _on_hub(meeting: Meeting, work: Callable[[], Any]) -> Any:
     return result
 
 
-def _prepare_on_all(meeting: Meeting, prepare: Callable[[], T]) -> tuple[T | None, str, bool]:
+def _prepare_on_all(meeting: Meeting, prepare: Callable[[], T]) -> tuple[T | None, str, str]:
     prepared, report = None, None
     try:
         prepared = prepare()
     except CheckpointError as error:
-        report = [str(error), isinstance(error, Misfit)]
-    trouble, is_misfit = meeting.agree(report, lambda all: next(filter(None, all), ["", False]))
-    return prepared, trouble, is_misfit
+        report = [str(error), type(error).__name__]
+    trouble, kind = meeting.agree(report, lambda all: next(filter(None, all), ["", ""]))
+    return prepared, trouble, kind

@@ -24,7 +24,7 @@ from torchdelta.pipeline import Boundary, Stage, controller_of, rng
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.position import Position
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.directory import PathLike
+from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.tables.optimizers import working_optimizers
 from torchdelta.tracking import ModelDeltaTracker
@@ -44,6 +44,7 @@ class DeltaCheckpointing(VersionHook):
         extra: More objects with `state_dict`, by name. Each rank gets its own state back.
         keep: How many of the newest versions stay restorable; None for all.
         on_signal: One signal or several. If any rank gets one, all save and raise Preempted.
+        storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
     """
 
     def __init__(
@@ -55,9 +56,12 @@ class DeltaCheckpointing(VersionHook):
         extra: Mapping[str, Any] | None = None,
         keep: int | None = None,
         on_signal: int | Iterable[int] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
-        super().__init__(path, tracker, Recorder, every=every, keep=keep)
+        super().__init__(
+            path, tracker, Recorder, every=every, keep=keep, storage_options=storage_options
+        )
         self.predictable = self.predictable and not self._signal.signals
         self._gradients = Gradients(working_optimizers(tracker.model, tracker.optimizers))
         self._deferrals = 0
@@ -76,7 +80,7 @@ class DeltaCheckpointing(VersionHook):
             if signalled:
                 self._preempt(meeting, boundary.step)
             if boundary.end_of_epoch or not (pending and self._defer()):
-                self.wait()
+                self._settle()
                 self._save(meeting, boundary.step)
 
     def source_failed(self, boundary: Boundary) -> None:
@@ -94,7 +98,7 @@ class DeltaCheckpointing(VersionHook):
         Raises CheckpointError on all ranks if the write before it failed.
         """
         with self._together("save()") as meeting:
-            self.wait()
+            self._settle()
             self._save(meeting, self._step_for(step))
 
     def restore(

@@ -11,24 +11,28 @@ from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.storage.directory import PathLike
+from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.tensors import blank
 
 T = TypeVar("T")
 
 
-def load_state_dict(path: PathLike, step: int | None = None) -> dict[str, Any]:
+def load_state_dict(
+    path: PathLike, step: int | None = None, *, storage_options: StorageOptions = None
+) -> dict[str, Any]:
     """The model's plain state dict at `step`, or the newest, on the CPU, with rank 0's buffers.
 
     Local: it needs no process group. It reads published versions too. A KV table's rows come as
     its `ids` and `records`. Raises CheckpointError if there is no such step or it is damaged.
     """
     step = None if step is None else checked_step(step)
-    stored = open_version(VersionLog(path), step, partial(StoredModel, pinned=True))
-    state, first_keys = dict(stored.state), dict[str, str]()
+    stored = open_version(
+        VersionLog(path, storage_options), step, partial(StoredModel, pinned=True)
+    )
+    state, first_keys = dict(stored.state), dict[object, str]()
     for key, (spec, blocks) in stored.tensors().items():
-        first = first_keys.setdefault(stored.shared.get(key, key), key)
+        first = first_keys.setdefault(id(stored.state[key]) if key in stored.state else key, key)
         state[key] = blank(spec) if first == key else state[first]  # Tied, as they were.
         flat = state[key].view(-1)
         for block in blocks if first == key else ():

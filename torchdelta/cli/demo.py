@@ -6,9 +6,8 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
-from torchdelta.cli.terminal import positive, print_table, progress_bars, size
+from torchdelta.cli.terminal import local_path, positive, print_table, progress_bars, size
 from torchdelta.demo.experiment import Outcome, run_demo
 from torchdelta.demo.logs import LogError, read_log, synthetic_log
 from torchdelta.demo.trainer import TABLES
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", metavar="FILE", help="a log of ratings (default: a synthetic one)")
     add("--ranks", metavar="N", type=positive, default=1, help="trainers to start (default: 1)")
-    add("--dir", type=Path, help="where to keep the versions (default: nowhere)")
+    add("--dir", type=local_path, help="where to keep the versions (default: nowhere)")
     add("--every", metavar="STEPS", type=positive, default=5, help="between versions (default: 5)")
     add("--table", choices=TABLES, default="plain", help="zch and kv take the log's raw ids")
     add("--dtype", choices=list(CODECS), help="how rows are published (default: lossless)")

@@ -12,7 +12,14 @@ from pathlib import Path
 
 from torchdelta.capture.stored import StoredModel, Tensors
 from torchdelta.checkpoint.reading import open_version
-from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, progress_bars, size
+from torchdelta.cli.terminal import (
+    add_log_arguments,
+    local_path,
+    open_log,
+    print_json,
+    progress_bars,
+    size,
+)
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage.tensors import serialize_blocks
 
@@ -38,7 +45,7 @@ _WRITERS = {"safetensors": _write_safetensors, "dcp": _write_dcp}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_log_arguments(parser, step=True)
-    parser.add_argument("file", metavar="FILE", type=Path, help="the file to write")
+    parser.add_argument("file", metavar="FILE", type=local_path, help="the file to write")
     parser.add_argument(
         "--format",
         choices=list(_WRITERS),

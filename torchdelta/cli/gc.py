@@ -25,6 +25,7 @@ def run(options: argparse.Namespace) -> int:
     garbage = retention.find(options.keep, by_writer=False)
     files = [
         *map(manifest_name, garbage.versions),
+        *garbage.drafts,
         *(p for ps in garbage.files.values() for p in ps),
     ]
     nbytes = 0

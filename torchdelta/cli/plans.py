@@ -6,6 +6,7 @@ import argparse
 import json
 from typing import Any
 
+from torchdelta.cli.terminal import add_storage_options
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage.plan_store import PlanFileError, PlanStore, differences
 
@@ -17,12 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--compare", metavar="PLAN", nargs=2, help="two plans, by name or the start of name or hash"
     )
+    add_storage_options(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(options: argparse.Namespace) -> int:
     try:
-        store = PlanStore(options.store)
+        store = PlanStore(options.store, storage_options=options.storage_options)
         names = store.names(options.job)
     except (ValueError, ImportError) as error:  # A bad job name, or a scheme that fsspec lacks.
         raise TorchDeltaError(str(error)) from error

@@ -12,7 +12,7 @@ from torchdelta.capture.hook import VersionHook
 from torchdelta.pipeline import Boundary
 from torchdelta.publish.recorder import PublishRecorder
 from torchdelta.storage.codecs import CODECS
-from torchdelta.storage.directory import PathLike
+from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.tensors import dtype_name
 from torchdelta.tracking import ModelDeltaTracker
 
@@ -28,6 +28,7 @@ class DeltaPublish(VersionHook):
         every: A number of steps or a timedelta. An epoch's end is published too.
         dtype: "float16", "bfloat16" or row-wise "int8", for table rows. None loses nothing.
         keep: How many of the newest versions stay readable; None for all.
+        storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
     """
 
     catches_up = True
@@ -40,12 +41,14 @@ class DeltaPublish(VersionHook):
         every: int | timedelta,
         dtype: str | torch.dtype | None = None,
         keep: int | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         codec: Any = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
         if codec not in (None, *CODECS):
             raise ValueError(f"`dtype` must be None or one of {list(CODECS)}, not {dtype!r}.")
+        recorder = partial(PublishRecorder, codec=codec)
         super().__init__(
-            path, tracker, partial(PublishRecorder, codec=codec), every=every, keep=keep
+            path, tracker, recorder, every=every, keep=keep, storage_options=storage_options
         )
 
     def __call__(self, boundary: Boundary) -> None:
@@ -62,5 +65,5 @@ class DeltaPublish(VersionHook):
 
     def _publish(self, step: int | None) -> None:
         with self._together("publishing") as meeting:
-            self.wait()
+            self._settle()
             self._capture(meeting, self._step_for(step), {})

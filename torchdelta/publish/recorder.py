@@ -9,7 +9,7 @@ from torchdelta.capture.comparing import rows_unlike
 from torchdelta.capture.inventory import Entry
 from torchdelta.capture.plan import Growth, Tip
 from torchdelta.capture.recorder import PUBLISH, Recorder
-from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.errors import CheckpointError, Misfit, Unreachable
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.codecs import can_encode
@@ -33,6 +33,7 @@ class PublishRecorder(Recorder):
         self, log: VersionLog, tracker: ModelDeltaTracker, keep: int | None, codec: str | None
     ) -> None:
         super().__init__(log, tracker, keep)
+        log.is_followed = True
         self._table_codec = codec
         self._inherited: int | None = None  # Another run's version, until we have built on it.
         self._compared: set[str] = set()
@@ -44,7 +45,7 @@ class PublishRecorder(Recorder):
     def _join(self, newest: int) -> int | None:
         try:
             manifest = self.log.manifest(newest)
-        except Misfit:
+        except (Misfit, Unreachable):
             raise
         except CheckpointError as error:
             logger.warning("%s Publishing starts again from a base.", error)

@@ -14,10 +14,10 @@ from torch import nn
 
 from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model
-from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, describe
+from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, Unreachable, describe
 from torchdelta.publish.gate import Gate
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.directory import PathLike
+from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.manifest import Manifest
 from torchdelta.storage.tensors import Spec, blank
@@ -26,6 +26,8 @@ logger = logging.getLogger("torchdelta")
 
 _DECODED_AHEAD_BYTES = 128 << 20
 _LONGEST_RETRY = 5.0
+_RETRY_SECONDS = 2.0  # The next poll tries again.
+_LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.02, 0.5  # A store bills each request.
 _CLOSE_SECONDS = 60.0
 
 
@@ -36,11 +38,13 @@ class Subscriber:
     not the one served, and is otherwise None. As a context manager it closes at the end.
     """
 
-    def __init__(self, path: PathLike, model: nn.Module) -> None:
+    def __init__(
+        self, path: PathLike, model: nn.Module, *, storage_options: StorageOptions = None
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
         self.error: CheckpointError | None = None
-        self._log, self._model = VersionLog(path), model
+        self._log, self._model = VersionLog(path, storage_options, _RETRY_SECONDS), model
         self._served: Manifest | None = None
         self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
         self._is_torn = False
@@ -91,8 +95,10 @@ class Subscriber:
                     raise
         return self.step
 
-    def follow(self, interval: float = 0.02) -> Subscriber:
-        """Starts a thread that polls every `interval` seconds, until `close()`."""
+    def follow(self, interval: float | None = None) -> Subscriber:
+        """Starts a thread that polls until `close()`: by default every 0.02 s, or 0.5 s by URL."""
+        if interval is None:
+            interval = _LOCAL_INTERVAL if self._log.directory.is_local else _REMOTE_INTERVAL
         if isinstance(interval, bool) or not isinstance(interval, Real) or not float(interval) > 0:
             raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")
         if self._follower is None or not self._follower.is_alive():  # A fork leaves it behind.
@@ -169,7 +175,7 @@ class Subscriber:
         log = SearchedLog(self._log)
         try:
             return self._apply(log, newest)
-        except Misfit:
+        except (Misfit, Unreachable):
             raise
         except CheckpointError as error:
             trouble = error

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, Unreachable
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.layers import Layer
 from torchdelta.storage.log import COMPACT, VersionLog, manifest_name
@@ -47,6 +47,8 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
             progress(written := written + file.nbytes)
         compacted = replace(manifest, foundation=tuple(files))
         _check_still_there(log, compacted)
+    except Unreachable:
+        raise  # `gc` finds what is left.
     except BaseException as error:
         discard()
         if isinstance(error, Exception) and not log.has(number):
@@ -55,8 +57,10 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
     log.directory.commit(manifest_name(number), compacted.to_bytes(), replace=True)
     try:
         _check_still_there(log, compacted)
+    except Unreachable:
+        raise
     except CheckpointError:
-        log.directory.remove(manifest_name(number))  # We brought back what was being deleted.
+        log.directory.remove([manifest_name(number)])  # We brought back what was being deleted.
         discard()
         raise
     return written
@@ -71,7 +75,7 @@ def _merged_layers(log: VersionLog, manifest: Manifest) -> Iterator[Layer]:
 
 def _check_still_there(log: VersionLog, manifest: Manifest) -> None:
     paths = [manifest_name(manifest.number), *(file.path for file in manifest.all_files)]
-    if not all(map(log.directory.exists, paths)):
+    if set(paths) - log.has_files(paths):
         raise _deleted(log, manifest.number)
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from torchdelta.errors import CheckpointError, Misfit
-from torchdelta.storage.directory import PathLike, open_directory
-from torchdelta.storage.manifest import FORMAT, File, Manifest
+from torchdelta.errors import CheckpointError, Misfit, Unreachable
+from torchdelta.storage import json_text
+from torchdelta.storage.directory import PathLike, StorageOptions
+from torchdelta.storage.manifest import FORMAT, MAX_BYTES, File, Manifest
+from torchdelta.storage.stores import RETRY_SECONDS, open_directory
 from torchdelta.storage.tensors import serialize
 
 logger = logging.getLogger("torchdelta")
@@ -23,6 +26,8 @@ COPY, COMPACT = "copy", "compact"
 """The labels of files that are written long before a manifest names them."""
 
 _WRITER, _LATEST = "writer.json", "latest.json"
+_NOTE_BYTES = 4096
+_DRAFT_OF_NOTE = re.compile(r"(writer|latest)\.json\.[0-9a-f]{16}\.tmp")
 _VERSION_FOLDER = re.compile(r"[0-9]{10}")
 _OUR_FILE = re.compile(r"[0-9a-f]{16}-rank\d+-\w+\.safetensors|manifest\.json\.[0-9a-f]{16}\.tmp")
 
@@ -37,20 +42,25 @@ class Version:
     nbytes: int
 
 
-def list_versions(path: PathLike) -> list[Version]:
+def list_versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[Version]:
     """The committed versions under `path`, oldest first; none if it does not exist.
 
     Local, and safe beside a running trainer. One whose manifest is damaged is left out, with a
     warning. Raises CheckpointError if one is from a newer release.
     """
-    return [Version(m.number, m.step, m.kind, m.nbytes) for m in VersionLog(path).manifests()]
+    manifests = VersionLog(path, storage_options).manifests()
+    return [Version(m.number, m.step, m.kind, m.nbytes) for m in manifests]
 
 
 class VersionLog:
     """The versions under one path. A version exists once its manifest does."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.directory = open_directory(path)
+    is_followed = False  # Whether what is written will be read at once.
+
+    def __init__(
+        self, path: PathLike, options: StorageOptions = None, retry_seconds: float = RETRY_SECONDS
+    ) -> None:
+        self.directory = open_directory(path, options, retry_seconds)
 
     def __str__(self) -> str:
         return self.directory.root
@@ -89,7 +99,7 @@ class VersionLog:
     def newest(self) -> int | None:
         """The newest version's number, in a few look-ups however many there are."""
         number = self._note(_LATEST).get("number")
-        if type(number) is not int or not self.has(number):
+        if type(number) is not int or not 0 <= number < 10**10 or not self.has(number):
             return next(self.newest_first(), None)
         while self.has(number + 1):  # The note is written after the commit, so it may be behind.
             number += 1
@@ -101,7 +111,7 @@ class VersionLog:
             if self.has(number):
                 try:
                     yield self.manifest(number)
-                except Misfit:
+                except (Misfit, Unreachable):
                     raise
                 except CheckpointError as error:
                     if self.has(number):
@@ -110,9 +120,9 @@ class VersionLog:
     def manifest(self, number: int) -> Manifest:
         where = self.directory.path(manifest_name(number))
         try:
-            content = self.directory.read(manifest_name(number))
+            content = self.directory.read(manifest_name(number), MAX_BYTES)
         except Exception as error:  # Each file system has types of its own.
-            raise CheckpointError(f"{where} {_trouble(error)}.") from error
+            raise _trouble(where, error) from error
         manifest = Manifest.from_bytes(content, where)
         if manifest.number != number:
             raise CheckpointError(f"{where} is misplaced: it is version {manifest.number}.")
@@ -122,11 +132,9 @@ class VersionLog:
         """The file's tensors, once its size and checksum are found right."""
         where = self.directory.path(file.path)
         try:
-            if (size := self.directory.size(file.path)) != file.nbytes:
-                raise ValueError(f"it has {size:,} bytes, not {file.nbytes:,}")
-            return self.directory.load(file.path, file.checksum if check else None)
+            return self.directory.load(file.path, file.nbytes, file.checksum if check else None)
         except Exception as error:
-            raise CheckpointError(f"{where} {_trouble(error)}.") from error
+            raise _trouble(where, error) from error
 
     def refuse_damaged(self, files: list[File]) -> None:
         """Raises if one of the files is known to be damaged, to spare reading the others."""
@@ -136,9 +144,8 @@ class VersionLog:
     ) -> File:
         """Stores a file for a version to come. `id` keeps rival writers off each other's files."""
         name = f"{_folder(number)}/{id}-rank{rank}-{label}.safetensors"
-        if label.startswith((COPY, COMPACT)):
-            return File(name, *self.directory.write(name, serialize(tensors), in_bulk=True))
-        return File(name, *self.directory.write(name, serialize(tensors)))
+        cached = self.is_followed and not label.startswith((COPY, COMPACT))
+        return File(name, *self.directory.write(name, serialize(tensors), cached=cached))
 
     def claim(self, writer: str, newest: int | None, tip: int | None) -> None:
         """Makes `writer`, which goes on from version `tip`, the only one that may commit."""
@@ -152,10 +159,11 @@ class VersionLog:
         return newest if type(newest) is int else 0, tip if type(tip) is int else None
 
     def check_claim(self, writer: str) -> None:
+        if self._note(_WRITER).get("writer") == writer:
+            return
         if not self.directory.exists(_WRITER):
             raise CheckpointError(f"{self} was emptied or moved while this run was writing to it.")
-        if json.loads(self.directory.read(_WRITER))["writer"] != writer:
-            raise self._displaced()
+        raise self._displaced()
 
     def commit(self, manifest: Manifest) -> None:
         """Makes a version visible. Every file that it names must be durable already."""
@@ -163,7 +171,7 @@ class VersionLog:
             self.directory.commit(manifest_name(manifest.number), manifest.to_bytes())
         except FileExistsError:
             raise self._displaced() from None
-        with suppress(OSError):
+        with suppress(Exception):  # Readers do without it.
             note = json.dumps({"format": FORMAT, "number": manifest.number}).encode()
             self.directory.commit(_LATEST, note, replace=True, durable=False)
 
@@ -172,10 +180,19 @@ class VersionLog:
         folder = _folder(number)
         return [f"{folder}/{n}" for n in self.directory.names(folder) if _OUR_FILE.fullmatch(n)]
 
+    def has_files(self, paths: Iterable[str]) -> set[str]:
+        """Those that exist, by one listing for each folder."""
+        wanted = set(paths)
+        folders = {path.partition("/")[0] for path in wanted}
+        return wanted & {f"{f}/{name}" for f in folders for name in self.directory.names(f)}
+
+    def drafts_of_notes(self) -> list[str]:
+        """What a crash may leave outside the folders."""
+        return list(filter(_DRAFT_OF_NOTE.fullmatch, self.directory.names()))
+
     def remove(self, number: int, paths: list[str]) -> None:
         """Deletes files of one folder, and the folder if that empties it."""
-        for path in paths:
-            self.directory.remove(path)
+        self.directory.remove(paths)
         self.directory.remove_if_empty(_folder(number))
 
     def _displaced(self) -> CheckpointError:
@@ -184,15 +201,17 @@ class VersionLog:
             "directory of its own."
         )
 
-    def _unreachable(self, error: Exception) -> CheckpointError:
-        return CheckpointError(
+    def _unreachable(self, error: Exception) -> Unreachable:
+        if isinstance(error, Unreachable):
+            return Unreachable(str(error))
+        return Unreachable(
             f"cannot list the versions in {self}: {error}. Check the path, the store and access."
         )
 
     def _note(self, name: str) -> dict[str, Any]:
         try:
-            note = json.loads(self.directory.read(name))
-        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+            note = json_text.parse(self.directory.read(name, _NOTE_BYTES), 1)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return {}
         except Exception as error:
             raise self._unreachable(error) from error
@@ -216,6 +235,8 @@ class SearchedLog(VersionLog):
         if file.path not in self._damage:
             try:
                 return super().load(file, check=check)
+            except Unreachable:
+                raise
             except CheckpointError as error:
                 self._damage[file.path] = error
         raise self._damage[file.path].with_traceback(None)
@@ -234,7 +255,13 @@ def _folder(number: int) -> str:
     return f"{number:010d}"
 
 
-def _trouble(error: Exception) -> str:
-    if isinstance(error, FileNotFoundError):
-        return "is missing"
-    return f"cannot be read: {error}" if isinstance(error, OSError) else f"is damaged: {error}"
+def _trouble(where: str, error: Exception) -> CheckpointError:
+    """Only what is wrong with the file itself may send a reader to an older version."""
+    if isinstance(error, Unreachable):
+        return Unreachable(str(error))
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return CheckpointError(f"{where} is missing.")
+    is_unreadable = getattr(error, "errno", None) in (errno.EIO, errno.ELOOP, errno.ENAMETOOLONG)
+    if isinstance(error, ValueError) or is_unreadable:
+        return CheckpointError(f"{where} is damaged: {error}.")
+    return Unreachable(f"{where} cannot be read: {error}. Check the store, and your access to it.")

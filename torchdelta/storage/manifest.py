@@ -16,6 +16,8 @@ from torchdelta.storage.codecs import CODECS, LOSSLESS, Codec, can_encode
 from torchdelta.storage.tensors import DTYPES, Shard, Spec, dtype_name
 
 FORMAT = 1
+MAX_BYTES = 256 << 20
+MAX_DEPTH = 16
 
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 _INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]*", re.ASCII)

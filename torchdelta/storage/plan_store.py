@@ -14,7 +14,9 @@ import numpy as np
 import xxhash
 
 from torchdelta.errors import PlanMismatchError, TorchDeltaError
-from torchdelta.storage.directory import PathLike, open_directory
+from torchdelta.storage import json_text
+from torchdelta.storage.directory import PathLike, StorageOptions
+from torchdelta.storage.stores import open_directory
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
@@ -44,8 +46,8 @@ class PlanStore:
     No call is collective, and any thread or process may make one.
     """
 
-    def __init__(self, path: PathLike) -> None:
-        self._directory = open_directory(path)
+    def __init__(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+        self._directory = open_directory(path, storage_options)
         self.path = path
 
     def name(self, job: str, context: Mapping[str, Any]) -> str:
@@ -95,10 +97,7 @@ class PlanStore:
             raise ValueError(f"{name!r} is not a plan's name, which is <job>-<hash>.json.")
         path = self._directory.path(name)
         try:
-            size = self._directory.size(name)
-            if not 0 < size <= MAX_BYTES:  # A pipe or a device has no size, and no end either.
-                raise ValueError(f"it has {size:,} bytes")
-            stored = _parse(self._directory.read(name), path)
+            stored = _parse(self._directory.read(name, MAX_BYTES), path)
         except OSError as error:
             raise PlanFileError(
                 f"cannot read {path}: {error}. Check the name, and your access to the store."
@@ -210,9 +209,7 @@ def _checksum(job: str, context: Mapping[str, Any], plan: Any) -> str:
 
 def _parse(content: bytes, path: str) -> StoredPlan:
     """Raises ValueError on damage."""
-    if _depth(content) > MAX_DEPTH:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    fields = json.loads(content.decode())
+    fields = json_text.parse(content, MAX_DEPTH)
     if not isinstance(fields, dict) or type(fields.get("format")) is not int:
         raise ValueError("it has no format version")
     if fields["format"] > FORMAT:
@@ -232,13 +229,3 @@ def _parse(content: bytes, path: str) -> StoredPlan:
     if fields["checksum"] != _checksum(job, context, plan):
         raise ValueError("its checksum does not match")
     return StoredPlan(_name(job, context), job, context, plan)
-
-
-def _depth(content: bytes) -> int:
-    """How deep the JSON nests, found before the parser, which recurses, is let at it."""
-    codes = np.frombuffer(content.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-    bare = codes[~np.logical_xor.accumulate(codes == ord('"'))]
-    steps = np.zeros(256, np.int8)
-    steps[list(b"[{")], steps[list(b"]}")] = 1, -1
-    moves = steps[bare]
-    return int(moves[moves != 0].cumsum(dtype=np.int32).max(initial=0))

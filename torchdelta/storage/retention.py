@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import filterfalse
 from typing import NamedTuple
 
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, Unreachable
 from torchdelta.storage.log import COMPACT, COPY, VersionLog, manifest_name
 
 _ABANDONED_AFTER = 24 * 3600  # Seconds. Whoever wrote a file so long ago will not name it now.
@@ -18,6 +19,7 @@ class Garbage(NamedTuple):
 
     versions: list[int]
     files: dict[int, list[str]]
+    drafts: tuple[str, ...] = ()
 
 
 class _Needs(NamedTuple):
@@ -42,7 +44,9 @@ class Retention:
 
     def _find(self, keep: int | None, by_writer: bool) -> Garbage:
         log, folders = self._log, self._log.folders()
-        committed = [number for number in folders if log.has(number)]
+        # The writer comes after every commit, and need not ask again after what it knows.
+        known = self._needs if by_writer else {}
+        committed = [number for number in folders if number in known or log.has(number)]
         if not committed:
             return Garbage([], {})
         listed = {} if by_writer else {number: log.our_files(number) for number in folders}
@@ -64,11 +68,13 @@ class Retention:
                 if paths or number not in needed:
                     files[number] = paths
         self._needs = {number: self._needs[number] for number in needed}
-        return Garbage([number for number in reversed(committed) if number not in needed], files)
+        drafts = () if by_writer else tuple(filterfalse(self._is_recent, log.drafts_of_notes()))
+        return Garbage([n for n in reversed(committed) if n not in needed], files, drafts)
 
     def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> None:
         for number in garbage.versions:
-            self._log.directory.remove(manifest_name(number), durable=True)
+            self._log.directory.remove([manifest_name(number)], durable=True)
+        self._log.directory.remove(garbage.drafts)
         doomed = set(garbage.versions)
         for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)
@@ -113,6 +119,8 @@ class Retention:
         if number not in self._needs:
             try:
                 manifest = self._log.manifest(number)
+            except Unreachable:
+                raise
             except CheckpointError as error:
                 if not self._log.has(number):
                     raise _Vanished from error

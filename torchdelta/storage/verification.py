@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, Unreachable
 from torchdelta.storage.layers import fits
 from torchdelta.storage.log import VersionLog, manifest_name
 from torchdelta.storage.manifest import File, Manifest
@@ -46,6 +46,8 @@ class Verification:
     def _judge(self, number: int) -> Verdict:
         try:
             manifest = self._log.manifest(number)
+        except Unreachable:
+            raise
         except CheckpointError as error:
             return Verdict(number, None, str(error))
         inherited = self._inherited_faults(manifest)
@@ -86,6 +88,8 @@ class Verification:
                     if not fits(piece, entries, manifest):
                         where = self._log.directory.path(file.path)
                         raise CheckpointError(f"{where} does not fit {piece.tensor}.")
+            except Unreachable:
+                raise
             except CheckpointError as error:
                 self._faults[file.path] = str(error)
         return self._faults[file.path]

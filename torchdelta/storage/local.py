@@ -1,0 +1,172 @@
+"""A directory on a disk, where only fsync and an atomic rename make a file safe."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import mmap
+import os
+import secrets
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from torchdelta.storage.directory import (
+    Chunks,
+    Directory,
+    PathLike,
+    check_limit,
+    check_size,
+    map_tensors,
+)
+
+_BLOCK_BYTES = 4 << 20
+
+
+class LocalDirectory(Directory):
+    is_local = True
+
+    def __init__(self, root: str) -> None:
+        super().__init__(root)
+        self._spare_blocks: list[mmap.mmap] = []
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return os.listdir(self.path(folder))  # Names alone: an entry may vanish at any time.
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def size(self, name: str) -> int:
+        return os.stat(self.path(name)).st_size
+
+    def stamp(self, name: str) -> object:
+        status = os.stat(self.path(name))
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def modified(self, name: str) -> float:
+        return os.stat(self.path(name)).st_mtime
+
+    def read(self, name: str, limit: int) -> bytes:
+        check_limit(self._size_of_file(name), limit)
+        return Path(self.path(name)).read_bytes()
+
+    def load(self, name: str, nbytes: int, checksum: str | None) -> dict[str, torch.Tensor]:
+        check_size(self._size_of_file(name), nbytes)
+        return map_tensors(self.path(name), checksum)
+
+    def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
+        digest, size = xxhash.xxh3_64(), 0
+        with self._create(name) as descriptor:
+            for block in self._blocks(chunks):
+                digest.update(block)
+                # Filling the page cache costs several times what the disk does, and evicts data.
+                _set_direct(descriptor, not cached and len(block) == _BLOCK_BYTES)
+                _write_all(descriptor, block)
+                size += len(block)
+            os.fsync(descriptor)
+        return size, digest.hexdigest()
+
+    def commit(
+        self, name: str, content: bytes, *, replace: bool = False, durable: bool = True
+    ) -> None:
+        draft, final = f"{name}.{secrets.token_hex(8)}.tmp", self.path(name)
+        try:
+            with self._create(draft) as descriptor:
+                _write_all(descriptor, memoryview(content))
+                if durable:
+                    os.fsync(descriptor)
+            if durable:  # The names of the files that this one vouches for must be safe first.
+                _sync(os.path.dirname(final))
+            (os.replace if replace else _rename_if_free)(self.path(draft), final)
+        finally:
+            with suppress(OSError):  # The first error says more.
+                self.remove([draft])
+        if durable:
+            _sync(os.path.dirname(final))
+
+    def remove(self, names: Sequence[str], *, durable: bool = False) -> None:
+        for path in map(self.path, names):
+            with suppress(FileNotFoundError):
+                os.remove(path)
+                if durable:
+                    _sync(os.path.dirname(path))
+
+    def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path(folder))
+
+    def _size_of_file(self, name: str) -> int:
+        status = os.stat(self.path(name))
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
+            raise ValueError("it is not a file")
+        return status.st_size
+
+    @contextmanager
+    def _create(self, name: str) -> Iterator[int]:
+        path = Path(self.path(name))
+        for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+            folder.mkdir(exist_ok=True)
+            _sync(folder.parent)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _blocks(self, chunks: Chunks) -> Iterator[memoryview]:
+        """The chunks, copied to aligned memory. Each block replaces the one before."""
+        try:
+            memory = self._spare_blocks.pop()
+        except IndexError:
+            memory = mmap.mmap(-1, _BLOCK_BYTES, flags=mmap.MAP_PRIVATE)
+        block, used = np.frombuffer(memory, np.uint8), 0
+        for chunk in chunks:
+            rest = np.frombuffer(chunk, np.uint8)  # Unlike a memoryview, it copies without the GIL.
+            while len(rest):
+                part, rest = rest[: len(block) - used], rest[len(block) - used :]
+                block[used : used + len(part)] = part
+                if not (used := (used + len(part)) % len(block)):
+                    yield block.data
+        yield block[:used].data
+        self._spare_blocks.append(memory)
+
+
+def _set_direct(descriptor: int, is_direct: bool) -> None:
+    with suppress(AttributeError, OSError):  # Not every system or file system has it.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT if is_direct else 0)
+
+
+def _write_all(descriptor: int, content: memoryview) -> None:
+    while len(content):
+        try:
+            written = os.write(descriptor, content)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # How a direct write is refused.
+                raise
+            _set_direct(descriptor, False)
+            written = os.write(descriptor, content)
+        content = content[written:]
+
+
+def _rename_if_free(draft: str, final: str) -> None:
+    try:
+        os.link(draft, final)  # Unlike a rename, this fails if the name is taken.
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        if os.path.exists(final):  # The best that a file system without hard links allows.
+            raise FileExistsError(final) from None
+        os.rename(draft, final)
+
+
+def _sync(folder: PathLike) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

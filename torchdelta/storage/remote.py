@@ -1,0 +1,174 @@
+"""A directory on an object store, where a file appears whole or not at all, with no rename."""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import fsspec
+import torch
+import xxhash
+from fsspec.asyn import sync
+
+from torchdelta.errors import Unreachable, describe
+from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size, map_tensors
+from torchdelta.storage.retries import patiently
+
+T = TypeVar("T")
+
+PART_BYTES = 8 << 20  # S3 takes parts of 5 MiB to 5 GiB,
+_MOST_PARTS = 10_000  # and so many for a file.
+_PARTS_AT_ONCE = 4
+_DELETIONS_AT_ONCE = 16
+REQUEST_SECONDS = 30.0  # And one more for each megabyte.
+
+
+class RemoteDirectory(Directory):
+    """`connect` makes a client. Each call is retried for `retry_seconds`, then is Unreachable."""
+
+    is_local = False
+
+    def __init__(
+        self, connect: Callable[[], tuple[fsspec.AbstractFileSystem, str]], retry_seconds: float
+    ) -> None:
+        self._connect, self._retry_seconds, self._pid = connect, retry_seconds, os.getpid()
+        self._client, self._prefix = connect()
+        protocols = self._client.protocol
+        self._protocol = protocols if isinstance(protocols, str) else protocols[0]
+        super().__init__(f"{self._protocol}://{self._prefix.lstrip('/')}")
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            entries = self._call("list", "ls", folder, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
+
+    def size(self, name: str) -> int:
+        return int(self._call("find", "info", name)["size"])
+
+    def stamp(self, name: str) -> object:
+        info = self._call("find", "info", name)
+        return [info.get(key) for key in ("size", "mtime", "created", "ETag", "etag")]
+
+    def modified(self, name: str) -> float:
+        written = self._patiently("find", name, lambda: self._fs.modified(self._key(name)))
+        return float(written.timestamp())
+
+    def read(self, name: str, limit: int) -> bytes:
+        while True:
+            check_limit(size := self.size(name), limit)
+            # One request, and one byte more, since the file may be replaced at any moment.
+            content = self._range(name, 0, size + 1) if size else b""
+            if len(content) <= size:
+                return content
+
+    def load(self, name: str, nbytes: int, checksum: str | None) -> dict[str, torch.Tensor]:
+        check_size(self.size(name), nbytes)
+        # Through a local file, so that reading a model takes no memory of that size.
+        with tempfile.NamedTemporaryFile() as spool:
+
+            def fetch(start: int) -> None:
+                part = self._range(name, start, min(start + PART_BYTES, nbytes))
+                try:
+                    with open(spool.name, "r+b") as file:
+                        file.seek(start)
+                        file.write(part)
+                except OSError as error:
+                    raise Unreachable(
+                        f"cannot keep {self.path(name)} in {tempfile.gettempdir()} "
+                        f"({describe(error)}). Set TMPDIR to a disk with room for the model."
+                    ) from error
+
+            _for_each(fetch, range(0, nbytes, PART_BYTES), _PARTS_AT_ONCE)
+            return map_tensors(spool.name, checksum)
+
+    def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
+        content = b"".join(chunks)  # So that the same bytes can be sent again.
+        part_bytes = max(PART_BYTES, len(content) // _MOST_PARTS + 1)
+        parts = {"chunksize": part_bytes, "max_concurrency": _PARTS_AT_ONCE}
+        self._put(name, content, **(parts if self._protocol == "s3" else {}))
+        return len(content), xxhash.xxh3_64_hexdigest(content)
+
+    def commit(
+        self, name: str, content: bytes, *, replace: bool = False, durable: bool = True
+    ) -> None:
+        if replace:
+            return self._put(name, content)
+        if self.exists(name):  # For stores that ignore the condition below.
+            raise FileExistsError(self.path(name))
+        try:
+            self._put(name, content, mode="create")
+        except Unreachable:
+            raise
+        except Exception as error:
+            if self.exists(name):
+                # If only the answer to our first try was lost, the file is ours.
+                if self.size(name) != len(content) or self.read(name, len(content)) != content:
+                    raise FileExistsError(self.path(name)) from error
+            elif getattr(error, "errno", None) == errno.ENOSYS:  # The store has no conditions.
+                self._put(name, content)
+            else:
+                raise
+
+    def remove(self, names: Sequence[str], *, durable: bool = False) -> None:
+        def remove(name: str) -> None:
+            with suppress(FileNotFoundError):
+                self._call("delete", "rm_file", name)
+
+        _for_each(remove, names, _DELETIONS_AT_ONCE)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if not self._fs.async_impl:  # The others are object stores, which have no folders.
+            with suppress(OSError):
+                self._fs.rmdir(self._key(folder))
+
+    @property
+    def _fs(self) -> Any:
+        if self._pid != os.getpid():  # A client does not survive a fork.
+            self._client, self._pid = self._connect()[0], os.getpid()
+        return self._client
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix.rstrip('/')}/{name}".rstrip("/")
+
+    def _range(self, name: str, start: int, stop: int) -> bytes:
+        return bytes(self._call("read", "cat_file", name, stop - start, start=start, end=stop))
+
+    def _put(self, name: str, content: bytes, **options: Any) -> None:
+        if not self._fs.async_impl:
+            self._call("make", "makedirs", name.rpartition("/")[0], exist_ok=True)
+        self._call("write", "pipe_file", name, len(content), content, **options)
+
+    def _call(
+        self, verb: str, method: str, name: str, nbytes: int = 0, *args: Any, **options: Any
+    ) -> Any:
+        def once() -> Any:
+            fs, key = self._fs, self._key(name)
+            if not fs.async_impl:
+                return getattr(fs, method)(key, *args, **options)
+            # A client's own timeouts do not cover a store that stops taking what is sent.
+            timeout = REQUEST_SECONDS + nbytes / 1e6
+            return sync(fs.loop, getattr(fs, f"_{method}"), key, *args, timeout=timeout, **options)
+
+        return self._patiently(verb, name, once)
+
+    def _patiently(self, verb: str, name: str, work: Callable[[], T]) -> T:
+        return patiently(work, f"{verb} {self.path(name)}", self._retry_seconds)
+
+
+def _for_each(work: Callable[[Any], None], items: Sequence[Any], threads: int) -> None:
+    if len(items) < 2:
+        for item in items:
+            work(item)
+        return
+    pool = ThreadPoolExecutor(threads)
+    try:
+        list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

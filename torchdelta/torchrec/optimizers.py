@@ -41,14 +41,17 @@ def inner_optimizers(optimizer: Optimizer) -> list[Optimizer] | None:
 
 
 class FusedUpdater(Updater):
-    """For the table whose shards on this rank are numbers `places` of `kernel`'s."""
+    """For the table whose shards on this rank, of `rows` in all, are `places` of `operator`'s.
 
-    def __init__(self, kernel: Any, places: list[int], weight: Any) -> None:
-        self._operator, self._places, self._rows = kernel.emb_module, places, len(weight)
-        rule = self._operator.optimizer
+    `owners` are the optimizers through which a program reaches the operator.
+    """
+
+    def __init__(
+        self, operator: Any, places: list[int], rows: int, owners: list[Optimizer]
+    ) -> None:
+        self._operator, self._places, self._rows = operator, places, rows
+        rule = operator.optimizer
         self.kind, self.moves_every_row = _KINDS.get(rule, str(rule)), rule in _AVERAGING
-        # A program reaches the kernel through the model's optimizer, or through the weight's.
-        owners = [kernel.fused_optimizer, *weight._in_backward_optimizers]
         self.groups = [owner.param_groups[0] for owner in owners]
 
     def moments(self) -> dict[str, torch.Tensor]:

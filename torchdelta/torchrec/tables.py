@@ -8,12 +8,17 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.types import ShardingEnv2D
 from torchrec.modules.embedding_configs import data_type_to_dtype
+from torchrec.modules.fused_embedding_modules import (
+    FusedEmbeddingBagCollection,
+    FusedEmbeddingCollection,
+)
 
 from torchdelta.storage.tensors import Shard, Spec, blank
 from torchdelta.tables.base import OnChange, Removable, RowTable, Span, Table
@@ -22,6 +27,7 @@ from torchdelta.tables.torch_nn import TorchTable
 from torchdelta.torchrec.optimizers import FusedUpdater
 
 _KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
+_FUSED = (FusedEmbeddingBagCollection, FusedEmbeddingCollection)
 
 
 class CollectionTable(TorchTable):
@@ -35,14 +41,72 @@ class CollectionTable(TorchTable):
 
     @classmethod
     def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, EmbeddingBagCollection | EmbeddingCollection)
+        return isinstance(module, (EmbeddingBagCollection, EmbeddingCollection, *_FUSED))
 
     @classmethod
     def within(cls, module: Any) -> Iterator[Table]:
+        if isinstance(module, _FUSED):
+            yield from FusedTable.within(module)
+            return
         is_bag = isinstance(module, EmbeddingBagCollection)
         for config in module.embedding_bag_configs() if is_bag else module.embedding_configs():
             if TorchTable.adapts(getattr(module, _folder(module))[config.name]):
                 yield cls(module, config)
+
+
+class FusedTable(RowTable):
+    """A table of an unsharded collection that has its optimizer fused into its kernel."""
+
+    sparse, is_fused = False, True
+
+    def __init__(self, collection: Any, kernel: Any, place: int) -> None:
+        folder, config = _folder(collection), kernel._embedding_tables[place]
+        super().__init__(getattr(collection, folder)[config.name])
+        self.path, self.features = f"{folder}.{config.name}", tuple(config.feature_names)
+        self.short_name, self._kernel, self._place = config.name, kernel, place
+        owners = [kernel.fused_optimizer()]
+        self.updater = FusedUpdater(kernel._emb_module, [place], self.rows, owners)
+
+    @classmethod
+    def adapts(cls, module: nn.Module) -> bool:
+        return isinstance(module, _FUSED)
+
+    @classmethod
+    def within(cls, module: Any) -> Iterator[Table]:
+        for kernel in module._emb_modules:
+            for place in range(len(kernel._embedding_tables)):
+                yield cls(module, kernel, place)
+
+    @property
+    def weight(self) -> nn.Parameter:
+        return self.module._parameters["weight"]  # type: ignore[return-value]
+
+    @property
+    def is_planned(self) -> bool:
+        return True  # As if on one rank, so that its moments fit those of any plan.
+
+    def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        return None
+
+    def on_change(self, hook: OnChange) -> Removable:
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError(
+                f"Table {self.short_name!r} is fused and not sharded, so each rank trains a copy "
+                "of its own, which a version cannot hold. Shard it with DistributedModelParallel."
+            )
+        tables, rows = self._kernel._feature_table_map, self.rows
+        features = [at for at, place in enumerate(tables) if place == self._place]
+
+        def watch(_: Any, args: Any, output: torch.Tensor) -> None:
+            def announce(_: torch.Tensor) -> None:
+                ids, offsets = args[:2]
+                ends = offsets[:: max(1, (len(offsets) - 1) // len(tables))]
+                hook(rows_hit(ids[ends[features[0]] : ends[features[-1] + 1]], rows))
+
+            if output.requires_grad and features and len(args[0]):
+                output.register_hook(announce)
+
+        return self._kernel.register_forward_hook(torch.compiler.disable(watch))
 
 
 class Seat(NamedTuple):
@@ -112,7 +176,11 @@ class ShardedTable(RowTable):
 
     @cached_property
     def updater(self) -> FusedUpdater | None:  # type: ignore[override]
-        return FusedUpdater(*self._seat, self.weight) if self._seat and self.is_fused else None
+        if self._seat is None or not self.is_fused:
+            return None
+        kernel, places = self._seat
+        owners = [kernel.fused_optimizer, *self.weight._in_backward_optimizers]  # type: ignore[attr-defined]
+        return FusedUpdater(kernel.emb_module, places, len(self.weight), owners)
 
     def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         return None

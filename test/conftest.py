@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+# An S3 client must find neither a metadata service nor a real account.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}
+os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("test.support")
 

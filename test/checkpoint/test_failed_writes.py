@@ -2,10 +2,13 @@
 
 import errno
 import gc
+import os
 import resource
 import shutil
+import tempfile
 import threading
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +17,14 @@ from torch import nn
 
 import torchdelta as td
 from test.support.loops import resources
-from test.support.models import Towers, make_batches, train_step
+from test.support.models import Towers, assert_same, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks
 from test.support.runs import Run
 from torchdelta.capture import shares
 from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
+
+NOBODY = 65534
 
 
 def steps(path):
@@ -153,3 +158,28 @@ def test_a_delta_whose_parent_was_deleted_is_refused_and_a_base_follows(tmp_path
         run.train().save()
     Run(tmp_path).assert_restores({4: run.train().save().saved[4]})
     assert run.kinds() == ["base", "base"]
+
+
+def read_only_for_a_while(rank, path):
+    run = Run(path).train_and_save(1)
+    if os.getuid() == 0:  # Whom no permission stops.
+        os.chown(path, NOBODY, -1)
+        os.seteuid(NOBODY)
+    path.chmod(0o555)
+    with pytest.raises(td.CheckpointError, match=r"step 2 was not written.*Permission denied"):
+        run.train().save()
+    reader = Run(path).restore()
+    assert_same(reader.state(), run.saved[1])
+    with pytest.raises(td.CheckpointError, match=r"cannot write to .*Permission denied"):
+        reader.save()
+    path.chmod(0o755)
+    run.train().save()
+    assert steps(path) == [1, 3] and run.kinds() == ["base", "delta"]
+    Run(path).assert_restores({3: run.saved[3]})
+    os.seteuid(os.getuid())
+
+
+def test_a_read_only_directory_restores_and_refuses_writes():
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        run_ranks(1, read_only_for_a_while, Path(folder, "log"))

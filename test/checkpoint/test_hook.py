@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
-from test.support.models import Towers, assert_same
+from test.support.models import Towers, assert_same, make_batch
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run, file_of, flip_bit
 from torchdelta.storage import manifest
@@ -271,3 +271,10 @@ def test_a_damaged_manifest_is_left_out_of_the_list(tmp_path):
     with logged() as messages:
         assert steps(tmp_path) == [1]
     assert "0000000002/manifest.json is damaged" in messages[0]
+
+
+def test_a_spent_sparse_gradient_comes_back_in_memory_of_its_own(tmp_path):
+    run = Run(tmp_path).train()
+    run.model.zero_grad(set_to_none=False)
+    run.save().restore().model(make_batch(2)).backward()
+    assert_same(run.state(), run.saved[1])

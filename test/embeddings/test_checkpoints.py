@@ -279,3 +279,14 @@ def test_tables_with_two_names_restore(tmp_path):
     assert checkpoints.restore(step=1) == 1
     now = snapshot(model, optimizer), records_of(model.kv), model.zch.slots_of(EVERY_ID)
     assert_same(now, saved[1])
+
+
+def shard_on_a_group_of_one(rank, path):
+    table = td.shard(td.ZchEmbedding(8, 2), [dist.new_group([n]) for n in range(2)][rank])
+    with pytest.raises(td.CheckpointError, match=r"sharded over 1 ranks, and 2 .* `group`"):
+        td.DeltaCheckpointing(path, td.DeltaTracker(table), every=1).save()
+
+
+def test_a_table_that_is_sharded_over_other_ranks_than_save_it_is_refused(tmp_path):
+    run_ranks(2, shard_on_a_group_of_one, tmp_path)
+    assert td.list_versions(tmp_path) == []

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.inventory import Entry
-from torchdelta.capture.shares import Unit
+from torchdelta.capture.shares import Unit, total_bytes
+from torchdelta.errors import CheckpointError
 from torchdelta.storage import tagged
 from torchdelta.storage.chain import STATE_ENTRY
 from torchdelta.storage.manifest import Piece
+from torchdelta.storage.parallel import in_parallel, threads_to_copy
 
 _ALIGNMENT = 64
 _HEADROOM = 1.25
@@ -28,11 +31,19 @@ class Arena:
 
     def reset(self, units: Sequence[Unit]) -> None:
         """Makes room for `units`. What was gathered before must have been written."""
-        needed = sum(unit.nbytes + _ALIGNMENT * len(unit.shards) for unit in units)
-        if needed > len(self._buffer):
-            with torch.inference_mode(False):
-                self._buffer = self._buffer.new_empty(int(needed * _HEADROOM))
+        self._grow(sum(unit.nbytes + _ALIGNMENT * len(unit.shards) for unit in units))
         self._used = 0
+
+    def prepare(self, nbytes: int) -> None:
+        """Takes the page faults now, for a later capture of about that size."""
+        if self._grow(nbytes):
+            self._buffer[:nbytes].zero_()
+
+    def _grow(self, needed: int) -> bool:
+        if grows := needed > len(self._buffer):
+            with torch.inference_mode(False):  # Numpy asks for huge pages, and torch does not.
+                self._buffer = torch.from_numpy(np.empty(int(needed * _HEADROOM), np.uint8))
+        return grows
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         start, nbytes = self._used, torch.Size(shape).numel() * dtype.itemsize
@@ -40,10 +51,25 @@ class Arena:
         return self._buffer[start : start + nbytes].view(dtype).view(tuple(shape))
 
 
+class _Copy(NamedTuple):
+    source: torch.Tensor
+    ids: torch.Tensor | None
+    target: torch.Tensor
+
+    def run(self) -> None:
+        source, ids, target = self
+        if ids is None:
+            target.copy_(source)
+        elif source.is_cpu:
+            torch.index_select(source, 0, ids, out=target)
+        else:
+            target.copy_(source.index_select(0, ids.to(source.device)))
+
+
 def gather(label: str, units: Sequence[Unit], arena: Arena | None) -> Draft:
     """Without an arena, whole blocks stay views of the live tensors."""
     entries: dict[str, torch.Tensor] = {}
-    pieces = []
+    pieces, copies = [], list[_Copy]()
     for index, unit in enumerate(units):
         ids_entry = ids = span = None
         if unit.ids is not None:
@@ -53,16 +79,21 @@ def gather(label: str, units: Sequence[Unit], arena: Arena | None) -> Draft:
         for name, (tensor, corner) in unit.shards.items():
             if ids is not None:
                 assert arena is not None
-                values = _select(tensor, ids - corner[0] if corner[0] else ids, arena)
+                values = arena.allocate((len(ids), *tensor.shape[1:]), tensor.dtype)
+                copies.append(_Copy(tensor, ids - corner[0] if corner[0] else ids, values))
                 offset = (0, *corner[1:])
             else:
                 values = tensor[unit.start : unit.stop] if corner else tensor
                 offset = corner and (corner[0] + unit.start, *corner[1:])
                 if arena is not None:
-                    values = arena.allocate(values.shape, values.dtype).copy_(values)
+                    copies.append(_Copy(values, None, arena.allocate(values.shape, values.dtype)))
+                    values = copies[-1].target
             entry = f"{name}@{index}" if name in entries else None
             pieces.append(Piece(name, offset, tuple(values.shape), ids_entry, entry, span))
             entries[pieces[-1].key] = values
+    # An accelerator's copies must stay on this thread's stream.
+    nbytes = total_bytes(units) if all(copy.source.is_cpu for copy in copies) else 0
+    in_parallel(_Copy.run, copies, threads_to_copy(nbytes))
     return Draft(label, entries, tuple(pieces))
 
 
@@ -81,12 +112,10 @@ def gather_state(state: Mapping[str, Any], common: Mapping[str, Entry]) -> Draft
 
     encoded = {part: tagged.encode(value, keep, part, names) for part, value in state.items()}
     text = bytearray(json.dumps(encoded, separators=(",", ":")).encode())
+    if len(text) > tagged.MAX_BYTES:
+        raise CheckpointError(
+            f"the state that is not tensors has {len(text):,} bytes, and the limit is "
+            f"{tagged.MAX_BYTES:,}. Keep long lists as tensors or numpy arrays."
+        )
     entries[STATE_ENTRY] = torch.frombuffer(text, dtype=torch.uint8)
     return Draft("state", entries, is_state=True)
-
-
-def _select(tensor: torch.Tensor, ids: torch.Tensor, arena: Arena) -> torch.Tensor:
-    rows = arena.allocate((len(ids), *tensor.shape[1:]), tensor.dtype)
-    if tensor.is_cpu:
-        return torch.index_select(tensor, 0, ids, out=rows)
-    return rows.copy_(tensor.index_select(0, ids.to(tensor.device)))

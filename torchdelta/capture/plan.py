@@ -110,7 +110,7 @@ class Plan:
     @property
     def sizes(self) -> Sizes:
         whole = sum(total_bytes(self._units[kind]) for kind in (TABLES, MOVING, DENSE))
-        parts = [Sizes(total_bytes(self._units[ROWS]), whole, total_bytes(self._patched))]
+        parts = [Sizes(self.patch_bytes, whole, total_bytes(self._patched))]
         for _, entry, ids in self._keyed:
             assert entry.records is not None
             size = max(1, entry.records.approximate_rows) * record_bytes(entry)
@@ -118,6 +118,10 @@ class Plan:
                 Sizes(0, size, 0) if ids is None else Sizes(len(ids) * record_bytes(entry), 0, size)
             )
         return Sizes.total(parts)
+
+    @property
+    def patch_bytes(self) -> int:
+        return total_bytes(self._units[ROWS])
 
     @property
     def borrows(self) -> bool:

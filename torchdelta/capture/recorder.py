@@ -192,6 +192,8 @@ class Recorder:
         team, pruned = meeting.team, self._to.keep is not None
         plan = Plan(entries, rows, self._patchable(entries, rows), team)
         sizes = Sizes(*meeting.agree(plan.sizes, Sizes.total))
+        if self.tip is None:  # This one stalls anyway, and the next will have about as many rows.
+            self._arena.prepare(Plan(entries, rows, set(rows), team).patch_bytes)
         if self.tip is None or not sizes.patched_tensors:
             return Plan(entries, rows, set(), team), Growth(), False
         growth = self.tip.growth.after(sizes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torchdelta.comm import Team
 from torchdelta.storage.tensors import Shard
@@ -12,8 +12,7 @@ from torchdelta.tracking.dirty import Ids
 FILE_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(NamedTuple):
     """Shards whose rows go together: entries `start` to `stop` of `ids`, or else of all rows."""
 
     shards: dict[str, Shard]
@@ -21,20 +20,18 @@ class Unit:
     start: int
     stop: int
     replicated: bool
+    row_bytes: int
 
     @classmethod
     def of(cls, shards: dict[str, Shard], ids: Ids | None, *, replicated: bool) -> Unit:
         """`ids` are global, and those outside the shards are left out."""
         tensor, corner = next(iter(shards.values()))
         rows = len(tensor) if tensor.dim() else 1
-        if ids is not None:
-            ids = ids[slice(*ids.searchsorted([corner[0], corner[0] + rows]))]
-        return cls(shards, ids, 0, rows if ids is None else len(ids), replicated)
-
-    @property
-    def row_bytes(self) -> int:
-        values = sum(t.shape[1:].numel() * t.itemsize for t, _ in self.shards.values())
-        return values + (0 if self.ids is None else self.ids.itemsize)
+        values = sum(t.shape[1:].numel() * t.itemsize for t, _ in shards.values())
+        if ids is None:
+            return cls(shards, None, 0, rows, replicated, values)
+        ids = ids[slice(*ids.searchsorted([corner[0], corner[0] + rows]))]
+        return cls(shards, ids, 0, len(ids), replicated, values + ids.itemsize)
 
     @property
     def nbytes(self) -> int:
@@ -67,5 +64,5 @@ def _starting_in(units: Sequence[Unit], begin: int, end: int) -> Iterator[Unit]:
             start = unit.start + max(0, -((offset - begin) // width))
             stop = min(unit.stop, unit.start - (offset - end) // width)
             if start < stop:
-                yield replace(unit, start=start, stop=stop)
+                yield unit._replace(start=start, stop=stop)
             offset += (unit.stop - unit.start) * width

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,8 +30,9 @@ class StoredModel:
         shapes = {name: blank(spec, "meta") for name, spec in self.chain.specs.items()}
         names = {id(shape): name for name, shape in shapes.items()}
         stored = self.chain.state(shapes, "model", "orders")
-        self.state: dict[str, Any] = stored["model"]
-        self._orders = stored["orders"] or []
+        with self.chain.distrusted():
+            self.state: dict[str, Any] = dict(**stored["model"])  # Which takes only names.
+            self._orders = [self._checked_order(**order) for order in stored["orders"] or []]
         self.shared = {key: names[id(v)] for key, v in self.state.items() if id(v) in names}
         self.keyed = {
             name.removeprefix(MODEL).removesuffix(RECORDS): name
@@ -54,6 +56,16 @@ class StoredModel:
             found[prefix + "ids"] = Spec(torch.int64, (rows,)), self._blocks(name, 0)
             found[prefix + RECORDS] = Spec(dtype, (rows, width)), self._blocks(name)
         return found
+
+    def _checked_order(self, keys: list[str], cuts: list[int]) -> dict[str, Any]:
+        (rows,), lengths = self.state[keys[0]].shape, {self.state[key].shape[0] for key in keys}
+        is_dense = all(self.state[key].layout is torch.strided for key in keys)
+        rising = sorted(map(operator.index, cuts))
+        if not (
+            is_dense and lengths == {rows} and cuts == rising and cuts[0] == 0 <= cuts[-1] <= rows
+        ):
+            raise ValueError(f"{keys[0]} cannot be put in order")
+        return {"keys": keys, "cuts": cuts}
 
     def _sorted(self, key: str, keys: list[str], cuts: list[int]) -> Iterator[torch.Tensor]:
         """For a tensor that is stored in another order than the state dict has it."""

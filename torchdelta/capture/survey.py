@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.replicas import dirty_on_any_rank, unequal_tensors
+from torchdelta.comm import Team
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.tracking import Delta
@@ -42,6 +43,7 @@ class Replication:
     ) -> dict[str, Entry]:
         """The entries to store once. An unequal one goes in each rank's state, or is the hub's."""
         entries = {n: replace(e, shards=()) if e.spare else e for n, e in inventory.entries.items()}
+        _refuse_other_groups(inventory, meeting.team)
         if meeting.team.size > 1:
             _refuse_unsharded_records(entries)
             rewritten = {name for name, table in inventory.tables.items() if table.lookup_writes}
@@ -60,6 +62,15 @@ class Replication:
             for name in self._unequal & entries.keys():
                 common[name] = replace(entries[name], replicated=False)
         return common
+
+
+def _refuse_other_groups(inventory: Inventory, team: Team) -> None:
+    for name, table in inventory.tables.items():
+        if table.share and table.share[1] != team.size:
+            raise CheckpointError(
+                f"table {name!r} is sharded over {table.share[1]} ranks, and {team.size} are "
+                "saving it. Give FullSync the `group` that `shard` got, and each group a directory."
+            )
 
 
 def _refuse_unsharded_records(entries: Mapping[str, Entry]) -> None:

@@ -14,6 +14,7 @@ from torchdelta.capture.rebase import Rebase
 from torchdelta.capture.tidying import Tidying
 from torchdelta.comm import Channel, Decide
 from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_ranks
+from torchdelta.storage.cover import not_covered
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest
 from torchdelta.storage.route import foundation_for
@@ -163,6 +164,11 @@ class Write:
             codecs={name: codec for view in views for name, codec in view.codecs.items()},
             files=tuple(file for view in views for file in view.files),
         )
+        if odd := not_covered(merged, merged.files, merged.whole):
+            raise CheckpointError(
+                f"the ranks' shards of {min(odd)} overlap or leave a gap. Give FullSync the "
+                "`group` that the model is sharded over."
+            )
         if self._rebase:
             copy: list[File] = [file for view in views for file in view.foundation or ()]
             with suppress(CheckpointError):  # If anything was deleted, this stays a delta.

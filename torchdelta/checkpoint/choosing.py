@@ -58,6 +58,8 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
     """The number and step of the version asked for, and then of those to fall back on."""
     others = []
     found = step is None
+    if found and (lost := log.lost_newest()):
+        yield lost, None
     for number in log.newest_first():
         try:
             its_step = log.manifest(number).step

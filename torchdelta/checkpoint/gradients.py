@@ -90,6 +90,5 @@ def _zeros(parameter: torch.Tensor, *, sparse: bool) -> torch.Tensor:
     if not sparse:
         return torch.zeros_like(parameter)
     ids = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
-    return torch.sparse_coo_tensor(
-        ids, parameter.detach()[:0], parameter.shape, check_invariants=True
-    )
+    values = parameter.new_empty(0, *parameter.shape[1:])  # No view: backward grows it in place.
+    return torch.sparse_coo_tensor(ids, values, parameter.shape, check_invariants=True)

@@ -130,8 +130,13 @@ class DeltaCheckpointing(VersionHook):
                 undo.callback(restore.model.load_module_state())
                 meeting.agree()
                 undo.pop_all()
-            restore.apply()
-            self._load_progress(restore, batches, team)
+            with restore.chain.distrusted(", and the model is partly restored"):
+                restore.apply()
+                self._load_gradients(restore, team)
+            if batches is not None:
+                controller_of(batches).load(restore.state["position"], batches.source)
+            elif restore.chain.manifest.world_size == team.size:
+                rng.apply(restore.state["position"]["rng"])
             self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.route)
         restored = restore.chain.manifest.step
         self._overdue = False
@@ -186,9 +191,10 @@ class DeltaCheckpointing(VersionHook):
         live = Inventory(self._tracker.model, self._tracker.optimizers, for_serving=False)
         same_size = manifest.world_size == team.size
         chain = Chain(log, manifest, rank=team.index if same_size else 0, checked=False)
-        return Restore(chain, live, self._extras.objects, same_size=same_size)
+        with chain.distrusted():
+            return Restore(chain, live, self._extras.objects, same_size=same_size)
 
-    def _load_progress(self, restore: Restore, batches: Stage | None, team: Team) -> None:
+    def _load_gradients(self, restore: Restore, team: Team) -> None:
         # On another world size the epoch starts again, and with it any accumulation.
         same_size, gradients = (
             restore.chain.manifest.world_size == team.size,
@@ -197,10 +203,6 @@ class DeltaCheckpointing(VersionHook):
         if same_size and not restore.is_same_layout and any(map(torch.is_tensor, gradients)):
             logger.warning("The pending gradients are of another sharding plan, and are dropped.")
         self._gradients.load(gradients if restore.is_same_layout else None)
-        if batches is not None:
-            controller_of(batches).load(restore.state["position"], batches.source)
-        elif same_size:
-            rng.apply(restore.state["position"]["rng"])
 
 
 def _either(reports: list[tuple[bool, ...]]) -> list[bool]:

@@ -11,6 +11,8 @@ from torchdelta.capture.inventory import PLAN, Entry, Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model, refuse_misfit
 from torchdelta.capture.recorder import CHECKPOINT
 from torchdelta.checkpoint.optimizers import OptimizerLoad
+from torchdelta.pipeline import rng
+from torchdelta.pipeline.position import Position
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.manifest import Piece
 from torchdelta.storage.tensors import Spec
@@ -42,12 +44,12 @@ class Restore:
         targets = self.model.entries | self._moments
         handles = {name: entry.handle for name, entry in targets.items()}
         self.state = chain.state(handles, *_PARTS)
+        rng.check(Position.from_state(self.state["position"])[1])
         self._optimizers = OptimizerLoad(self.state, handles, live)
         cure = "Give the tracker the optimizers that it had, or read with `load_state_dict`."
         refuse_misfit(chain, self._optimizers.faults, cure)
-        missing = [
-            f"it has no extra[{name!r}]" for name in extras if name not in self.state["extra"]
-        ]
+        stored = self.state["extra"].keys()
+        missing = [f"it has no extra[{name!r}]" for name in extras if name not in stored]
         refuse_misfit(chain, missing, "Leave that out of `extra`.")
         plans = [_plan_hashes(names) for names in (chain.manifest.tensors, live.entries)]
         self.is_same_layout = (

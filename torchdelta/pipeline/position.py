@@ -72,6 +72,8 @@ class Position:
                 )
             bookmark = state["bookmark"] and Bookmark(**state["bookmark"])
             counts = state["step"], state["epoch"], state["passes"]
+            if not all(type(n) is int and n >= 0 for n in (*counts, state["world_size"])):
+                raise ValueError("a count is not a whole number")
             position = cls(*counts, Phase(state["phase"]), bookmark, state["seed"])
             return position, state["rng"], state["world_size"]
         except (TypeError, ValueError, LookupError) as error:

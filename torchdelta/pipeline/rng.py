@@ -35,17 +35,33 @@ def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
 
 
 def apply(state: RngState, generators: Sequence[torch.Generator] = ()) -> None:
-    torch.set_rng_state(state["torch"])
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(_unpack(words).tolist()), gauss))
-    numpy = state["numpy"]
-    if numpy["bit_generator"] == "MT19937":
-        numpy = {**numpy, "state": {**numpy["state"], "key": _unpack(numpy["state"]["key"])}}
-    np.random.set_state(numpy)
+    _set_globals(state, torch.default_generator, random, np.random)
     set_generators(generators, state["generators"])
     for name in _ACCELERATORS:
         if name in state and getattr(torch, name).is_available():
             getattr(torch, name).set_rng_state(state[name])
+
+
+def check(state: RngState) -> None:
+    """Raises what `apply` would, on generators that nobody uses."""
+    kind = getattr(np.random, state["numpy"]["bit_generator"], None)
+    is_known = isinstance(kind, type) and issubclass(kind, np.random.BitGenerator)
+    numpy = np.random.RandomState(kind(0) if is_known else 0)  # type: ignore[misc]
+    _set_globals(state, torch.Generator(), random.Random(0), numpy)
+    if not all(map(torch.is_tensor, list(state["generators"]))):
+        raise ValueError("a generator's state is no tensor")
+
+
+def _set_globals(state: RngState, of_torch: torch.Generator, python: Any, numpy: Any) -> None:
+    of_torch.set_state(state["torch"])
+    version, words, gauss = state["python"]
+    python.setstate((version, tuple(_unpack(words).tolist()), gauss))
+    own = state["numpy"]
+    if own["bit_generator"] == "MT19937":
+        if not 0 <= own["state"]["pos"] <= 624:  # Numpy would read outside the key.
+            raise ValueError("numpy's generator is at no position")
+        own = {**own, "state": {**own["state"], "key": _unpack(own["state"]["key"])}}
+    numpy.set_state(own)
 
 
 def set_generators(generators: Sequence[torch.Generator], states: Sequence[torch.Tensor]) -> None:

@@ -193,7 +193,9 @@ class Subscriber:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
-            load = ModelLoad(chain, Inventory(self._model, None, for_serving=True))
+            live = Inventory(self._model, None, for_serving=True)
+            with chain.distrusted():
+                load = ModelLoad(chain, live)
             if chain.route.is_short_cut and chain.decoded_bytes <= _DECODED_AHEAD_BYTES:
                 chain.decode_ahead(self._room_for(chain.decoded_bytes))
             # Tensors made in inference mode can be written only in it, and it is set by thread.

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from torchdelta.storage import tagged
+from torchdelta.errors import TorchDeltaError, describe
+from torchdelta.storage import json_text, tagged
 from torchdelta.storage.codecs import LOSSLESS, Parts
-from torchdelta.storage.crew import THREADS, ShareOut, crew
+from torchdelta.storage.directory import check_limit
 from torchdelta.storage.layers import Layer, fits
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest, Piece
+from torchdelta.storage.parallel import in_parallel, threads_to_copy
 from torchdelta.storage.route import Route, VersionKey
 from torchdelta.storage.tensors import Shard, Spec, blank, raw_bytes
 
 STATE_ENTRY = "state"
 BLOCK_BYTES = 32 << 20
 
-_SHARED_FROM_BYTES = 32 << 20
 _WRITTEN_AT_ONCE = 1 << 14
 _LEAST_ID, _GREATEST_ID = -(1 << 63), (1 << 63) - 1
 
@@ -78,20 +78,33 @@ class Chain:
         """Reads the files through. One with no piece that `needs` selects is left out."""
         if needs:
             self.route.files = [file for file in self.route.files if any(map(needs, file.pieces))]
-        with self._crew() as share_out:
-            self._held = share_out(self._checked_layers, range(len(self.route.files)))
+        files = self.route.files
+        threads = threads_to_copy(sum(file.nbytes for file in files))
+        self._held = in_parallel(self._checked_layers, range(len(files)), threads)
 
     def state(self, shared: Mapping[str, torch.Tensor], *parts: str) -> dict[str, Any]:
         """The named parts of the rank's state, built around the tensors in `shared`."""
 
+        @cache  # However often the state names a tensor, there is one copy.
         def fetch(name: str) -> torch.Tensor:
             return self._own[name].clone() if name in self._own else shared[name]
 
-        try:
-            state = json.loads(bytes(raw_bytes(self._own[STATE_ENTRY])))
+        with self.distrusted():
+            text = self._own[STATE_ENTRY]
+            check_limit(text.nbytes, tagged.MAX_BYTES)
+            state = json_text.parse(bytes(raw_bytes(text)), tagged.MAX_DEPTH)
             return {part: tagged.decode(state.get(part), fetch) for part in parts}
-        except (ValueError, TypeError, LookupError, RuntimeError) as error:
-            raise self.route.unusable(f"its state cannot be decoded ({error!r})") from error
+
+    @contextmanager
+    def distrusted(self, outcome: str = "") -> Iterator[None]:
+        """For work on the state. A right checksum does not prove that we wrote it."""
+        try:
+            yield
+        except (TorchDeltaError, MemoryError, torch.OutOfMemoryError, OSError):
+            raise
+        except Exception as error:
+            cause = describe(error).partition("\n")[0]
+            raise self.route.unusable(f"its state is malformed ({cause:.200}){outcome}") from error
 
     def decode_ahead(self, room: torch.Tensor) -> None:
         """Decodes into `decoded_bytes` of `room`, so that `fill` only copies and reads no file."""
@@ -115,14 +128,14 @@ class Chain:
         for name in sinks.keys() & self.route.replaced:
             sinks[name].clear()
         on_cpu = all(shard.tensor.is_cpu for shards in targets.values() for shard in shards)
-        with self._crew(on_cpu) as share_out:
-            for index in range(len(self._held)):
-                layers = self._open(index)
-                share_out(partial(_copy_part, layers, targets), range(THREADS))
-                for layer in layers:
-                    if layer.piece.tensor in sinks:
-                        self._pour(layer, sinks[layer.piece.tensor])
-                self._held[index] = None
+        for index, file in enumerate(self.route.files):
+            layers, threads = self._open(index), threads_to_copy(file.nbytes if on_cpu else 0)
+            parts = [part for layer in layers for part in layer.split(threads)]
+            in_parallel(partial(_copy, targets), parts, threads)
+            for layer in layers:
+                if layer.piece.tensor in sinks:
+                    self._pour(layer, sinks[layer.piece.tensor])
+            self._held[index] = None
 
     def rows_written(self, names: set[str]) -> torch.Tensor | None:
         """The rows of those tensors that `fill` is to write, or None if it writes whole blocks."""
@@ -186,10 +199,6 @@ class Chain:
                     layer.copy_encoded_into(strip)
                 yield strip
 
-    def _crew(self, is_allowed: bool = True) -> AbstractContextManager[ShareOut]:
-        nbytes = sum(file.nbytes for file in self.route.files)
-        return crew(is_allowed and nbytes > _SHARED_FROM_BYTES)
-
     def _pour(self, layer: Layer, sink: Sink) -> None:
         assert layer.ids is not None
         for start in range(0, len(layer.ids), _WRITTEN_AT_ONCE):
@@ -245,11 +254,9 @@ class Chain:
         return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
 
 
-def _copy_part(layers: list[Layer], targets: Mapping[str, Sequence[Shard]], part: int) -> None:
-    for layer in layers:
-        for shard in targets.get(layer.piece.tensor, ()):
-            if own := layer.part(part, THREADS):
-                own.copy_into(*shard)
+def _copy(targets: Mapping[str, Sequence[Shard]], layer: Layer) -> None:
+    for shard in targets.get(layer.piece.tensor, ()):
+        layer.copy_into(*shard)
 
 
 def _aligned(nbytes: int) -> int:

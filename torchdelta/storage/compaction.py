@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchdelta.errors import CheckpointError, Unreachable
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.layers import Layer
-from torchdelta.storage.log import COMPACT, VersionLog, manifest_name
+from torchdelta.storage.log import COMPACT, VersionLog, manifest_name, readable
 from torchdelta.storage.manifest import File, Manifest
 
 
@@ -46,6 +46,7 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
             files.append(replace(file, pieces=(piece,)))
             progress(written := written + file.nbytes)
         compacted = replace(manifest, foundation=tuple(files))
+        content = readable(compacted)
         _check_still_there(log, compacted)
     except Unreachable:
         raise  # `gc` finds what is left.
@@ -54,7 +55,7 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
         if isinstance(error, Exception) and not log.has(number):
             raise _deleted(log, number) from error
         raise
-    log.directory.commit(manifest_name(number), compacted.to_bytes(), replace=True)
+    log.directory.commit(manifest_name(number), content, replace=True)
     try:
         _check_still_there(log, compacted)
     except Unreachable:

@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 import xxhash
 
+from torchdelta.storage.tensors import DTYPE_CODES, Spec, checked_spec
+
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 Chunks = Iterable[bytes | memoryview]
@@ -102,8 +104,13 @@ def map_tensors(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
         if digest.hexdigest() != checksum:
             raise ValueError("its checksum does not match")
     try:
-        return safetensors.torch.load_file(path)
+        tensors = safetensors.torch.load_file(path)
     except (safetensors.SafetensorError, RuntimeError, TypeError, OverflowError) as error:
         if "mmap" in str(error):  # Ours is the limit, and the file may be whole.
             raise OSError(errno.ENOMEM, str(error)) from error
         raise ValueError(str(error).partition("\n")[0]) from error
+    for tensor in tensors.values():
+        if tensor.dtype not in DTYPE_CODES:
+            raise ValueError(f"it has a tensor of {tensor.dtype}")
+        checked_spec(*Spec.of(tensor))
+    return tensors

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torchdelta.storage.codecs import LOSSLESS, Codec, Parts
 from torchdelta.storage.manifest import Manifest, Piece
 from torchdelta.storage.tensors import Spec
 
-_SPLIT_FROM_ROWS = 1024
+_SPLIT_FROM_BYTES = 4 << 20
 
 
 class Layer(NamedTuple):
@@ -31,17 +32,17 @@ class Layer(NamedTuple):
     def rows(self, which: slice) -> Parts:
         return {suffix: part[which] for suffix, part in self.parts.items()}
 
-    def part(self, index: int, count: int) -> Layer | None:
-        """One of so many runs of its rows. If they are few, the first has them all."""
+    def split(self, count: int) -> Iterator[Layer]:
+        """Into so many runs of rows, unless it is small."""
         offset, shape = self.piece.offset, self.piece.shape
-        if not shape or shape[0] < _SPLIT_FROM_ROWS:
-            return None if index else self
-        start, stop = shape[0] * index // count, shape[0] * (index + 1) // count
-        piece = replace(self.piece, shape=(stop - start, *shape[1:]))
-        if self.ids is None:
-            piece = replace(piece, offset=(offset[0] + start, *offset[1:]))
-        ids = None if self.ids is None else self.ids[start:stop]
-        return Layer(piece, ids, self.rows(slice(start, stop)), self.codec)
+        if count == 1 or not shape or self.parts[""].nbytes < _SPLIT_FROM_BYTES:
+            yield self
+            return
+        for start, stop in itertools.pairwise(shape[0] * n // count for n in range(count + 1)):
+            ids = None if self.ids is None else self.ids[start:stop]
+            corner = (offset[0] + start, *offset[1:]) if ids is None else offset
+            piece = replace(self.piece, offset=corner, shape=(stop - start, *shape[1:]))
+            yield Layer(piece, ids, self.rows(slice(start, stop)), self.codec)
 
     def between(self, first: int, last: int) -> slice:
         """The place of those ids, both included, among the piece's."""

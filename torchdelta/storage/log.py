@@ -105,6 +105,14 @@ class VersionLog:
             number += 1
         return number
 
+    def lost_newest(self) -> int | None:
+        """The last version committed, if its manifest has gone and left its files behind."""
+        note = self._note(_LATEST)
+        number, id = note.get("number"), note.get("id")
+        if type(number) is not int or not next(self.newest_first(), 0) < number < 10**10:
+            return None
+        return number if any(f"/{id}-" in path for path in self.our_files(number)) else None
+
     def manifests(self) -> Iterator[Manifest]:
         """Oldest first, leaving out those that are damaged, or deleted meanwhile."""
         for number in self.folders():
@@ -168,12 +176,12 @@ class VersionLog:
     def commit(self, manifest: Manifest) -> None:
         """Makes a version visible. Every file that it names must be durable already."""
         try:
-            self.directory.commit(manifest_name(manifest.number), manifest.to_bytes())
+            self.directory.commit(manifest_name(manifest.number), readable(manifest))
         except FileExistsError:
             raise self._displaced() from None
         with suppress(Exception):  # Readers do without it.
-            note = json.dumps({"format": FORMAT, "number": manifest.number}).encode()
-            self.directory.commit(_LATEST, note, replace=True, durable=False)
+            note = {"format": FORMAT, "number": manifest.number, "id": manifest.id}
+            self.directory.commit(_LATEST, json.dumps(note).encode(), replace=True, durable=False)
 
     def our_files(self, number: int) -> list[str]:
         """The paths in a folder that this library wrote, the manifest aside."""
@@ -245,6 +253,16 @@ class SearchedLog(VersionLog):
         for file in files:
             if file.path in self._damage:
                 self.load(file)
+
+
+def readable(manifest: Manifest) -> bytes:
+    """Its bytes, unless no reader would take them."""
+    if len(content := manifest.to_bytes()) > MAX_BYTES:
+        raise CheckpointError(
+            f"its manifest would have {len(content):,} bytes, and the limit is {MAX_BYTES:,}. "
+            "Shard fewer tables by row, so that each rank has fewer pieces."
+        )
+    return content
 
 
 def manifest_name(number: int) -> str:

@@ -12,15 +12,16 @@ from typing import Any
 import xxhash
 
 from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.storage import json_text
 from torchdelta.storage.codecs import CODECS, LOSSLESS, Codec, can_encode
-from torchdelta.storage.tensors import DTYPES, Shard, Spec, dtype_name
+from torchdelta.storage.tensors import DTYPES, Shard, Spec, checked_spec, dtype_name
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 16
 
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
-_INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]*", re.ASCII)
+_INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]{0,199}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,14 @@ class File:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> File:
         if not _INSIDE_LOG.fullmatch(data["path"]):
-            raise ValueError(f"it names {data['path']!r}, which is outside the log")
+            raise ValueError(f"it names {data['path']!r:.200}, which is outside the log")
         pieces = tuple(map(Piece.from_json, data["pieces"]))
+        if len({piece.key for piece in pieces}) < len(pieces):
+            raise ValueError(f"it has an entry of {data['path']} twice")
         nbytes, checksum = _count(data["nbytes"]), _text(data["checksum"])
         state_of = _count(data["state_of"]) if "state_of" in data else None
-        return cls(data["path"], nbytes, checksum, pieces, state_of, data.get("inherited"))
+        inherited = True if data.get("inherited") else None
+        return cls(data["path"], nbytes, checksum, pieces, state_of, inherited)
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,12 @@ class Manifest:
     def codec(self, tensor: str) -> Codec:
         return CODECS[self.codecs[tensor]] if tensor in self.codecs else LOSSLESS
 
+    def stores_alike(self, other: Manifest, tensor: str) -> bool:
+        ours, theirs = (
+            (m.tensors.get(tensor), m.codecs.get(tensor), tensor in m.keyed) for m in (self, other)
+        )
+        return ours == theirs
+
     def rows_by_table(self) -> dict[str, int]:
         """How many rows this version changes, or has whole."""
         rows: Counter[str] = Counter()
@@ -159,7 +169,7 @@ class Manifest:
     @classmethod
     def from_bytes(cls, content: bytes, where: str) -> Manifest:
         try:
-            data, seal = json.loads(content), _SEAL.match(content)
+            data, seal = json_text.parse(content, MAX_DEPTH), _SEAL.match(content)
             is_sealed = seal and seal[1].decode() == xxhash.xxh3_64_hexdigest(content[seal.end() :])
             if _count(data["format"]) > FORMAT:
                 # Unsealed, the number itself may be the damage, and an older step may still do.
@@ -170,7 +180,7 @@ class Manifest:
             if not is_sealed:
                 raise ValueError("its checksum does not match")
             return cls.from_json(data)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise CheckpointError(f"{where} is damaged: {error}.") from error
 
     def _describe(self, name: str) -> dict[str, Any]:
@@ -196,7 +206,10 @@ class Manifest:
             step=_count(data["step"]),
             world_size=_count(data["world_size"]),
             created=data["created"],
-            tensors={n: Spec(DTYPES[t["dtype"]], _counts(t["shape"])) for n, t in tensors.items()},
+            tensors={
+                _text(n): checked_spec(DTYPES[t["dtype"]], _counts(t["shape"]))
+                for n, t in tensors.items()
+            },
             whole=frozenset(name for name, tensor in tensors.items() if tensor["whole"]),
             keyed=frozenset(name for name, tensor in tensors.items() if tensor.get("keyed")),
             files=tuple(map(File.from_json, data["files"])),
@@ -207,6 +220,11 @@ class Manifest:
         for name, codec in manifest.codecs.items():
             if codec not in CODECS or not can_encode(manifest.tensors[name]):
                 raise ValueError(f"{name} cannot be stored as {codec}")
+        for name in manifest.keyed:
+            if manifest.tensors[name].shape[:1] != (0,) or not can_encode(manifest.tensors[name]):
+                raise ValueError(f"{name} cannot be keyed")
+        if len({file.path for file in manifest.all_files}) < len(manifest.all_files):
+            raise ValueError("it lists a file twice")
         return manifest
 
 
@@ -216,7 +234,8 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _text(value: Any) -> str:
     if type(value) is not str:
-        raise ValueError(f"{value!r} is not a name")
+        raise ValueError(f"{value!r:.60} is not a name")
+    value.encode()  # JSON can spell what is no text.
     return value
 
 
@@ -233,7 +252,7 @@ def _pair(data: dict[str, Any], key: str) -> tuple[int, int] | None:
 
 def _count(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 1 << 63:
-        raise ValueError(f"{value!r} is not a count")
+        raise ValueError(f"{value!r:.60} is not a count")
     return value
 
 

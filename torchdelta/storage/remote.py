@@ -1,12 +1,12 @@
-"""A directory on an object store, where a file appears whole or not at all, with no rename."""
+"""A directory at a URL. On an object store a file appears whole or not at all, with no rename."""
 
 from __future__ import annotations
 
 import errno
 import os
+import secrets
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from fsspec.asyn import sync
 
 from torchdelta.errors import Unreachable, describe
 from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size, map_tensors
+from torchdelta.storage.parallel import in_parallel
 from torchdelta.storage.retries import patiently
 
 T = TypeVar("T")
@@ -40,6 +41,8 @@ class RemoteDirectory(Directory):
         self._client, self._prefix = connect()
         protocols = self._client.protocol
         self._protocol = protocols if isinstance(protocols, str) else protocols[0]
+        # Object stores are those with an asynchronous client. SFTP and HDFS are not.
+        self._has_folders = not getattr(self._client, "fs", self._client).async_impl
         super().__init__(f"{self._protocol}://{self._prefix.lstrip('/')}")
 
     def names(self, folder: str = "") -> list[str]:
@@ -85,7 +88,7 @@ class RemoteDirectory(Directory):
                         f"({describe(error)}). Set TMPDIR to a disk with room for the model."
                     ) from error
 
-            _for_each(fetch, range(0, nbytes, PART_BYTES), _PARTS_AT_ONCE)
+            in_parallel(fetch, range(0, nbytes, PART_BYTES), _PARTS_AT_ONCE)
             return map_tensors(spool.name, checksum)
 
     def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
@@ -98,33 +101,25 @@ class RemoteDirectory(Directory):
     def commit(
         self, name: str, content: bytes, *, replace: bool = False, durable: bool = True
     ) -> None:
-        if replace:
-            return self._put(name, content)
-        if self.exists(name):  # For stores that ignore the condition below.
+        if not replace and self.exists(name):  # For stores that cannot make that a condition.
             raise FileExistsError(self.path(name))
-        try:
-            self._put(name, content, mode="create")
-        except Unreachable:
-            raise
-        except Exception as error:
-            if self.exists(name):
-                # If only the answer to our first try was lost, the file is ours.
-                if self.size(name) != len(content) or self.read(name, len(content)) != content:
-                    raise FileExistsError(self.path(name)) from error
-            elif getattr(error, "errno", None) == errno.ENOSYS:  # The store has no conditions.
-                self._put(name, content)
-            else:
-                raise
+        if self._has_folders:  # Where a file can be seen half written.
+            self._put(draft := f"{name}.{secrets.token_hex(8)}.tmp", content)
+            self._call("rename", "mv", draft, 0, self._key(name))
+        elif replace:
+            self._put(name, content)
+        else:
+            self._put_if_free(name, content)
 
     def remove(self, names: Sequence[str], *, durable: bool = False) -> None:
         def remove(name: str) -> None:
             with suppress(FileNotFoundError):
                 self._call("delete", "rm_file", name)
 
-        _for_each(remove, names, _DELETIONS_AT_ONCE)
+        in_parallel(remove, names, _DELETIONS_AT_ONCE)
 
     def remove_if_empty(self, folder: str) -> None:
-        if not self._fs.async_impl:  # The others are object stores, which have no folders.
+        if self._has_folders:
             with suppress(OSError):
                 self._fs.rmdir(self._key(folder))
 
@@ -141,16 +136,31 @@ class RemoteDirectory(Directory):
         return bytes(self._call("read", "cat_file", name, stop - start, start=start, end=stop))
 
     def _put(self, name: str, content: bytes, **options: Any) -> None:
-        if not self._fs.async_impl:
+        if self._has_folders:
             self._call("make", "makedirs", name.rpartition("/")[0], exist_ok=True)
         self._call("write", "pipe_file", name, len(content), content, **options)
+
+    def _put_if_free(self, name: str, content: bytes) -> None:
+        try:
+            self._put(name, content, mode="create")
+        except Unreachable:
+            raise
+        except Exception as error:
+            if self.exists(name):
+                # If only the answer to our first try was lost, the file is ours.
+                if self.size(name) != len(content) or self.read(name, len(content)) != content:
+                    raise FileExistsError(self.path(name)) from error
+            elif getattr(error, "errno", None) == errno.ENOSYS:  # The store has no conditions.
+                self._put(name, content)
+            else:
+                raise
 
     def _call(
         self, verb: str, method: str, name: str, nbytes: int = 0, *args: Any, **options: Any
     ) -> Any:
         def once() -> Any:
             fs, key = self._fs, self._key(name)
-            if not fs.async_impl:
+            if self._has_folders:
                 return getattr(fs, method)(key, *args, **options)
             # A client's own timeouts do not cover a store that stops taking what is sent.
             timeout = REQUEST_SECONDS + nbytes / 1e6
@@ -160,15 +170,3 @@ class RemoteDirectory(Directory):
 
     def _patiently(self, verb: str, name: str, work: Callable[[], T]) -> T:
         return patiently(work, f"{verb} {self.path(name)}", self._retry_seconds)
-
-
-def _for_each(work: Callable[[Any], None], items: Sequence[Any], threads: int) -> None:
-    if len(items) < 2:
-        for item in items:
-            work(item)
-        return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from torchdelta.errors import CheckpointError
+from torchdelta.storage.cover import not_covered
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest
 
@@ -45,6 +45,8 @@ class Route:
             self.depth += 1
         if self._unfinished and not short_cut:
             raise self.unusable(f"no version holds the whole of {min(self._unfinished)}")
+        if len({file.path for file in self.files}) < len(self.files):
+            raise self.unusable("its versions list one file twice")
         self.files.reverse()
 
     def unusable(self, reason: str) -> CheckpointError:
@@ -69,27 +71,21 @@ class Route:
     def _add(self, version: Manifest) -> None:
         own = self._manifest
         for name in self._unfinished:
-            if version.tensors.get(name) != own.tensors[name] or (
-                version.codecs.get(name) != own.codecs.get(name)
-            ):
+            if not own.stores_alike(version, name):
                 raise self.unusable(f"version {version.number} has another {name}")
         self._add_files(version.files, version, self._unfinished & version.whole)
 
     def _add_files(self, files: Sequence[File], version: Manifest, whole: set[str]) -> None:
-        covered: Counter[str] = Counter()
         for file in reversed(files):
             if pieces := tuple(piece for piece in file.pieces if piece.tensor in self._unfinished):
                 self.files.append(replace(file, pieces=pieces))
-                for piece in pieces:
-                    covered[piece.tensor] += 0 if piece.ids else math.prod(piece.shape)
                 patches = [p for p in pieces if p.ids and (file.inherited or p.tensor not in whole)]
                 self.patch_bytes += 8 * sum({p.ids: sum(p.shape[:1]) for p in patches}.values())
                 for piece in patches:
                     itemsize = version.tensors[piece.tensor].dtype.itemsize
                     self.patch_bytes += math.prod(piece.shape) * itemsize
-        for name in whole:
-            if covered[name] < math.prod(version.tensors[name].shape):
-                raise self.unusable(f"version {version.number} lacks part of {name}")
+        if gaps := not_covered(version, files, whole):
+            raise self.unusable(f"version {version.number} lacks part of {min(gaps)}")
         self.replaced |= whole
         self._unfinished = self._unfinished - whole
 

@@ -12,6 +12,10 @@ import torch
 
 from torchdelta.storage.tensors import DTYPE_CODES, DTYPES, dtype_name
 
+MAX_BYTES = 256 << 20
+_MOST_NESTING = 64
+MAX_DEPTH = 3 * _MOST_NESTING + 8  # A mapping takes three levels of JSON.
+
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES: dict[str, type] = {
     "tuple": tuple,
@@ -22,7 +26,11 @@ _SEQUENCES: dict[str, type] = {
 
 
 def encode(
-    value: Any, keep: Callable[[torch.Tensor], str], where: str, kept: Container[int] = ()
+    value: Any,
+    keep: Callable[[torch.Tensor], str],
+    where: str,
+    kept: Container[int] = (),
+    depth: int = 0,
 ) -> Any:
     """`value` as JSON. Each tensor goes to `keep`, which returns the name to find it by.
 
@@ -31,7 +39,12 @@ def encode(
     """
 
     def inner(item: Any, key: Any = "") -> Any:
-        return encode(item, keep, where if key == "" else f"{where}[{key!r}]", kept)
+        return encode(item, keep, where if key == "" else f"{where}[{key!r}]", kept, depth + 1)
+
+    if depth > _MOST_NESTING:
+        raise TypeError(
+            f"{where:.200} is nested too deep to be stored, or holds itself. Flatten it."
+        )
 
     # Types match exactly: a subclass, an enum say, would come back as something else.
     kind = type(value)
@@ -75,7 +88,7 @@ def encode(
 
 
 def decode(data: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
-    """The inverse of `encode`. `fetch` returns a tensor by its name."""
+    """The inverse of `encode`. `fetch` returns a tensor by its name, for the result to own."""
     if isinstance(data, list):
         return [decode(item, fetch) for item in data]
     if not isinstance(data, dict):
@@ -104,5 +117,5 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "dtype": DTYPES.__getitem__,
     "sparse": lambda v: torch.sparse_coo_tensor(*v[:3], is_coalesced=v[3], check_invariants=True),
     "numpy": lambda v: np.frombuffer(bytes.fromhex(v[1]), v[0])[0],
-    "ndarray": lambda v: np.frombuffer(v[2].numpy(), v[0]).reshape(v[1]).copy(),
+    "ndarray": lambda v: np.frombuffer(v[2].numpy(), v[0]).reshape(v[1]),
 }

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+_MOST_DIMENSIONS, _MOST_ELEMENTS, _MOST_EMPTY_EXTENT = 32, 1 << 56, 1 << 24
+
 DTYPE_CODES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -52,6 +54,14 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+
+def checked_spec(dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
+    """For a stored shape. A file's size bounds that of a tensor, but not of an empty one."""
+    most = _MOST_ELEMENTS if all(shape) else _MOST_EMPTY_EXTENT
+    if len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) > most:
+        raise ValueError(f"no tensor may have the shape {list(shape)!s:.80}")
+    return Spec(dtype, shape)
 
 
 class Shard(NamedTuple):

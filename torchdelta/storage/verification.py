@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchdelta.errors import CheckpointError, Unreachable
+from torchdelta.storage.cover import not_covered
 from torchdelta.storage.layers import fits
 from torchdelta.storage.log import VersionLog, manifest_name
 from torchdelta.storage.manifest import File, Manifest
@@ -25,8 +26,8 @@ class Verification:
         self.verdicts: list[Verdict] = []
         self._log = log
         self._faults: dict[str, str | None] = {}
-        # For each version: its id, and the fault of each tensor that cannot be rebuilt.
-        self._broken: dict[int, tuple[str, dict[str, str]]] = {}
+        # For each version: its manifest, and the fault of each tensor that cannot be rebuilt.
+        self._broken: dict[int, tuple[Manifest, dict[str, str]]] = {}
         while True:
             stamps = {number: log.stamp(number) for number in reversed(list(log.newest_first()))}
             self.verdicts, self._broken = [], {}
@@ -38,6 +39,8 @@ class Verification:
             self.verdicts = [verdict for verdict in self.verdicts if verdict.number not in stale]
             if not stale or (self.verdicts and not self.damage and not any(map(log.has, stale))):
                 break
+        if lost := log.lost_newest():
+            self.verdicts.append(self._judge(lost))
 
     @property
     def damage(self) -> list[str]:
@@ -53,7 +56,8 @@ class Verification:
         inherited = self._inherited_faults(manifest)
         broken = {name: fault for name, fault in inherited.items() if name not in manifest.whole}
         broken.update(self._file_faults(manifest, manifest.all_files))
-        self._broken[number] = manifest.id, broken
+        broken.update(self._gaps(manifest))
+        self._broken[number] = replace(manifest, files=(), foundation=None), broken
         states = [self._fault(manifest, file) for file in manifest.files if not file.pieces]
         return Verdict(number, manifest.step, next(filter(None, [*states, *broken.values()]), None))
 
@@ -61,15 +65,32 @@ class Verification:
         if manifest.parent is None or manifest.kind == "base":
             return {}
         number, id = manifest.parent
-        found_id, broken = self._broken.get(number, (None, {}))
-        if found_id == id:
-            return {name: fault for name, fault in broken.items() if name in manifest.tensors}
+        parent, broken = self._broken.get(number, (None, {}))
+        if parent and parent.id == id:
+            unlike = {
+                name: self._about(manifest, f"has another {name} than its parent")
+                for name in manifest.tensors
+                if not manifest.stores_alike(parent, name)
+            }
+            return unlike | {
+                name: fault for name, fault in broken.items() if name in manifest.tensors
+            }
         try:
             self._log.manifest(number)
             fault = f"{self._log.directory.path(manifest_name(number))} is from another run."
         except CheckpointError as error:
             fault = str(error)
         return dict.fromkeys(manifest.tensors, fault)
+
+    def _gaps(self, manifest: Manifest) -> dict[str, str]:
+        gaps = not_covered(manifest, manifest.files, manifest.whole)
+        if manifest.kind == "base":
+            rest = manifest.tensors.keys() - manifest.whole
+            gaps += not_covered(manifest, manifest.foundation or (), rest)
+        return {name: self._about(manifest, f"lacks part of {name}") for name in gaps}
+
+    def _about(self, manifest: Manifest, fault: str) -> str:
+        return f"{self._log.directory.path(manifest_name(manifest.number))} {fault}."
 
     def _file_faults(self, manifest: Manifest, files: Sequence[File]) -> dict[str, str]:
         return {

@@ -87,6 +87,11 @@ class Table(ABC):
         return False
 
     @property
+    def share(self) -> tuple[int, int] | None:
+        """If sharded by hash: this rank's index, and their number. Equal shares own equal ids."""
+        return None
+
+    @property
     def lookup_writes(self) -> bool:
         """Whether a lookup can rewrite the rows that it reads, on this rank alone."""
         return False
@@ -226,11 +231,6 @@ class RecordTable(Table):
     """A table outside the state dict: for each raw id, an embedding and its optimizer state."""
 
     takes_raw_ids = True
-
-    @property
-    @abstractmethod
-    def share(self) -> tuple[int, int] | None:
-        """If sharded: this rank's index, and their number. Equal shares own the same ids."""
 
     @abstractmethod
     def width(self, *, for_serving: bool) -> int:

@@ -32,6 +32,10 @@ class ZchAdapter(SlotTable):
         module = self.module
         return Span(module.row_offset, module.num_embeddings) if module.is_sharded else None
 
+    @property
+    def share(self) -> tuple[int, int] | None:
+        return self.module.share
+
     def layout(self, *, for_serving: bool) -> dict[str, Any]:
         return self.module.layout
 

@@ -17,7 +17,7 @@ from torchdelta.capture.hook import checked_step
 from torchdelta.capture.inventory import PLAN
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.directory import PathLike
+from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.tensors import raw_bytes
 from torchdelta.tables import Table
@@ -37,7 +37,9 @@ class RecordedPlan(NamedTuple):
     name: str | None
 
 
-def recorded_plan(path: PathLike, step: int | None = None) -> RecordedPlan | None:
+def recorded_plan(
+    path: PathLike, step: int | None = None, *, storage_options: StorageOptions = None
+) -> RecordedPlan | None:
     """The plan of the checkpoint at `step`, or of the newest; None if the model had none.
 
     Local. Raises CheckpointError if there is no such step or it is damaged.
@@ -46,7 +48,9 @@ def recorded_plan(path: PathLike, step: int | None = None) -> RecordedPlan | Non
     def read(log: VersionLog, number: int) -> Chain:
         return Chain(log, log.manifest(number), wanted=lambda name: name.startswith(PLAN))
 
-    chain = open_version(VersionLog(path), None if step is None else checked_step(step), read)
+    chain = open_version(
+        VersionLog(path, storage_options), None if step is None else checked_step(step), read
+    )
     for name, spec in chain.specs.items():
         record = json.loads(bytes(raw_bytes(chain.read(name, 0, spec.shape[0])[1])))
         return RecordedPlan(plan_from_json(record["plan"]), record["hash"], record["name"])

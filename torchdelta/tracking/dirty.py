@@ -11,6 +11,7 @@ Ids = NDArray[np.int64]
 
 # Past this share of the table, a list of ids would cost more than a scan of the map.
 _LISTED_SHARE = 1 / 16
+_REMEMBERED_BYTES = 1 << 20
 _ARRAY_OVERHEAD = 16  # An array's own size, in ids.
 
 
@@ -33,6 +34,7 @@ class DirtyRows:
         self._planes: list[NDArray[np.uint8]] = []
         self._used_bits: list[np.uint8] = []
         self._windows: dict[str, _Window] = {}
+        self._last_marked = b""  # These are dirty for every consumer.
 
     def register(self, consumer: str) -> None:
         plane, place = divmod(len(self._windows), 8)
@@ -41,6 +43,7 @@ class DirtyRows:
             self._used_bits.append(np.uint8(0))
         self._windows[consumer] = window = _Window(plane, np.uint8(1 << place))
         self._used_bits[plane] |= window.bit
+        self._last_marked = b""
 
     def resized(self, rows: int) -> DirtyRows:
         """A clean map of another size, for the same consumers."""
@@ -55,6 +58,10 @@ class DirtyRows:
             for window in self._windows.values():
                 window.everything = True
             return
+        # A batch's ids mostly come three times: from the stage, the lookup and the gradient.
+        if (given := ids.tobytes()) == self._last_marked:
+            return
+        self._last_marked = given if len(given) <= _REMEMBERED_BYTES else b""
         for index, (plane, used) in enumerate(zip(self._planes, self._used_bits, strict=True)):
             fresh = ids[plane.take(ids) != used]
             if len(fresh):
@@ -80,7 +87,7 @@ class DirtyRows:
         window = self._windows[consumer]
         ids = self._marked(window)
         self._planes[window.plane][ids] &= ~window.bit
-        self._windows[consumer] = _Window(window.plane, window.bit)
+        self._windows[consumer], self._last_marked = _Window(window.plane, window.bit), b""
         return None if window.everything else ids
 
     def _list(self, window: _Window, ids: Ids) -> None:
@@ -94,13 +101,18 @@ class DirtyRows:
         if window.listed is None:
             marked = (self._planes[window.plane] & window.bit) != 0
             return np.flatnonzero(marked).astype(np.int64, copy=False)
-        return sorted_unique(window.listed)
+        return sorted_unique(window.listed, np.uint32 if self.rows <= 1 << 32 else np.int64)
 
 
-def sorted_unique(parts: list[Ids]) -> Ids:
-    """The union of `parts`. A plain sort is several times faster than `np.unique`'s hash table."""
-    ids = np.concatenate([np.empty(0, np.int64), *parts])
+def sorted_unique(parts: list[Ids], sorted_as: type = np.int64) -> Ids:
+    """The union of `parts`. A plain sort is several times faster than `np.unique`'s hash table.
+
+    It is faster again as a narrower type, which must hold them all.
+    """
+    ids: NDArray[np.integer] = np.concatenate(
+        [np.empty(0, np.int64), *parts], dtype=sorted_as, casting="unsafe"
+    )
     ids.sort()
     first = np.ones(len(ids), np.bool_)
     np.not_equal(ids[1:], ids[:-1], out=first[1:])
-    return ids[first]
+    return ids.compress(first).astype(np.int64, copy=False)

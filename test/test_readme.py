@@ -1,7 +1,6 @@
 """The README's example, as written, alone and under torchrun."""
 
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import torchdelta as td
+from test.support.ranks import free_ports
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,9 +35,7 @@ models.assert_same(serving_model.state_dict(), getattr(model, "module", model).s
 
 
 def torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    place = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
     return ["-m", "torch.distributed.run", "--nproc-per-node=2", *place]
 
 

@@ -10,7 +10,7 @@ import socket
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,7 +22,7 @@ DEADLINE = 60
 
 # Ranks are forked from a server that has imported torch already, which saves seconds for each.
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOADED = ["torchdelta", "torch._dynamo", "pytest", "hypothesis"]
+PRELOADED = ["torchdelta.cli", "torch._dynamo", "pytest", "hypothesis"]
 CONTEXT.set_forkserver_preload(PRELOADED)
 
 
@@ -51,6 +51,12 @@ def run_ranks(size, function, *args, deadline=DEADLINE, **kwargs):
                     process.kill()
                     process.join()
         return _results(Path(folder), statuses)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def die():

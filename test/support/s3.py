@@ -8,19 +8,13 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import s3fs
 
-from test.support.ranks import wait_until
+from test.support.ranks import free_ports, wait_until
 
 KEYS = {"key": "dummy", "secret": "dummy"}
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
 
 
 def options_for(port, **more):

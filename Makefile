@@ -6,22 +6,35 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # DataLoader2 ended with torchdata 0.9. That release goes in a folder of its own, ahead of the
 # newer one on the path, so that the second environment needs no second torch.
 OLD_TORCHDATA := .venv/torchdata-0.9
+WITH_OLD_TORCHDATA := PYTHONPATH="$(CURDIR)/$(OLD_TORCHDATA)"
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint bench tutorials clean
 
 demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 test: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/pytest -n 2 --ignore test/dataloader2 --ignore test/torchrec
+	@# Apart, so that the others run as for a user who has never imported TorchRec.
 	$(BIN)/pytest -n 2 test/torchrec
-	PYTHONPATH=$(abspath $(OLD_TORCHDATA)) $(BIN)/pytest -n 2 test/dataloader2 test/pipeline/test_stage.py
+	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -n 2 test/dataloader2 test/pipeline/test_stage.py
 
 lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
+	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/restoring.py
+	$(WITH_OLD_TORCHDATA) $(BIN)/python benchmarks/stage.py
+	$(BIN)/python benchmarks/tracking.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/chart.py
+
+tutorials: .venv/tutorials .venv/torchrec $(OLD_TORCHDATA)
+	DATALOADER2_PATH="$(CURDIR)/$(OLD_TORCHDATA)" $(BIN)/jupyter lab tutorials $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info .*_cache .hypothesis
@@ -31,8 +44,8 @@ clean:
 	$(PIP) --editable .
 	touch $@
 
-.venv/dev: .venv/base
-	$(PIP) --editable '.[dev]'
+.venv/dev .venv/tutorials: .venv/base
+	$(PIP) --editable '.[$(@F)]'
 	touch $@
 
 .venv/torchrec: .venv/base

@@ -39,6 +39,7 @@ class Model(nn.Module):
 class Workload:
     tables: int = 8
     rows: int = 1_000_000
+    batch: int = BATCH
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> None:
@@ -60,9 +61,9 @@ class Workload:
         """`ids` has a line for each table."""
         generator = torch.Generator().manual_seed(seed)
         for _ in range(count):
-            draws = torch.rand(self.tables, BATCH, generator=generator, dtype=torch.float64)
+            draws = torch.rand(self.tables, self.batch, generator=generator, dtype=torch.float64)
             popularity = draws.mul_(math.log(self.rows)).exp_().long()
-            labels = torch.rand(BATCH, generator=generator).round_()
+            labels = torch.rand(self.batch, generator=generator).round_()
             yield {"ids": popularity * _SCATTER % self.rows, "labels": labels}
 
 

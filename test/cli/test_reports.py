@@ -98,7 +98,8 @@ def test_inspect(cli, run, tmp_path):
 def test_inspect_draws_a_chart(cli, run, tmp_path, monkeypatch):
     cli("inspect", run.path, "--plot", "run.png")
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
-    assert "End its name in .png" in cli.error("inspect", run.path, "--plot", "run.txt")
+    assert "end in .png" in cli.error("inspect", run.path, "--plot", "run.txt", status=2)
+    assert "that exists" in cli.error("inspect", run.path, "--plot", "no/run.png", status=2)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "pip install" in cli.error("inspect", run.path, "--plot", "run.png")
 

@@ -188,14 +188,15 @@ def test_an_unknown_consumer_lists_the_known_ones():
         tracked()[2].get_unique_ids("nobody")
 
 
+@pytest.mark.parametrize("rows", [1000, 10_001, 10**6])  # Mapped, scanned and sorted.
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.lists(st.integers(0, 999), max_size=40)), max_size=30)
 )
-def test_dirty_rows_behave_as_sets(operations):
-    dirty, sets = DirtyRows(1000), {str(n): set() for n in range(10)}
+def test_dirty_rows_behave_as_sets(rows, operations):
+    dirty, sets = DirtyRows(rows), {str(n): set() for n in range(10)}
     for consumer in sets:
         dirty.register(consumer)
-    for reader, ids in operations:
+    for reader, ids in operations + operations[::-1]:
         dirty.mark(np.array(ids, np.int64))
         sets = {consumer: rows | set(ids) for consumer, rows in sets.items()}
         taken = dirty.take(str(reader))

@@ -111,7 +111,7 @@ class ModelLoad:
             if key not in stored or key.endswith(_MODULE_STATE) or not torch.is_tensor(value):
                 continue
             if key not in entries or any(shard.tensor.is_meta for shard in entries[key].shards):
-                yield f"{key} has no memory yet"
+                yield f"{key} has no memory yet (run a lazy module once, or call `to_empty`)"
             elif not isinstance(stored[key], torch.Tensor):
                 yield f"{key} is a tensor only in the model"
             elif (then := Spec.of(stored[key])) != (now := entries[key].spec):

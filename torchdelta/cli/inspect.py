@@ -13,6 +13,7 @@ from torchdelta.cli import ls
 from torchdelta.cli.terminal import (
     add_log_arguments,
     count,
+    local_path,
     open_log,
     print_json,
     print_table,
@@ -27,8 +28,20 @@ from torchdelta.storage.tensors import Spec
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_log_arguments(parser, step=True)
     parser.add_argument(
-        "--plot", metavar="FILE", type=Path, help="chart bytes and changed rows, as .png or .svg"
+        "--plot",
+        metavar="FILE",
+        type=_chart_file,
+        help="chart bytes and changed rows, as .png or .svg",
     )
+
+
+def _chart_file(text: str) -> Path:
+    file = local_path(text)
+    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"must end in .png, .svg or .pdf, not {text!r}")
+    if not file.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must be in a directory that exists, not {file.parent}")
+    return file
 
 
 def run(options: argparse.Namespace) -> int:
@@ -107,6 +120,4 @@ def _plot(log: VersionLog, file: Path) -> None:
     charts[0].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     charts[1].set_xlabel("step")
     charts[1].locator_params(axis="x", integer=True)
-    if file.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-        raise TorchDeltaError(f"cannot draw {file}. End its name in .png, .svg or .pdf.")
     figure.savefig(file)

@@ -153,7 +153,10 @@ class Subscriber:
 
     def _report(self, error: CheckpointError) -> None:
         if str(error) != str(self.error):
-            logger.warning("Still serving step %s: %s", self.step, error)
+            serving = (
+                "Nothing is served yet" if self.step is None else f"Still serving step {self.step}"
+            )
+            logger.warning("%s: %s", serving, error)
         self.error = error
 
     def _is_current(self, number: int) -> bool:

@@ -25,6 +25,7 @@ from torchdelta.storage.tensors import Shard, Spec, blank, raw_bytes
 STATE_ENTRY = "state"
 BLOCK_BYTES = 32 << 20
 
+_REMAPPED_FROM_BYTES = 4 << 20
 _WRITTEN_AT_ONCE = 1 << 14
 _LEAST_ID, _GREATEST_ID = -(1 << 63), (1 << 63) - 1
 
@@ -216,9 +217,11 @@ class Chain:
                 raise self.route.unusable(f"{file.path} does not fit {piece.tensor}")
             if piece.ids and len(ids := entries[piece.ids]):
                 self._id_spans[index, piece.ids] = int(ids[0]), int(ids[-1])
-        if self._is_pinned:
-            return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
-        return None
+        if not self._is_pinned:
+            return None
+        if self.log.directory.is_local and file.nbytes > _REMAPPED_FROM_BYTES:
+            entries = self.log.load(file, check=False)  # Lets go of the pages that were read.
+        return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
 
     def _newest_records(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
         layout = self.manifest.codec(name).layout(self.specs[name])

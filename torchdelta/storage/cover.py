@@ -24,8 +24,6 @@ def not_covered(version: Manifest, files: Iterable[File], names: Iterable[str]) 
 def _tile(blocks: Sequence[Piece], shape: tuple[int, ...]) -> bool:
     if not all(shape):
         return not blocks
-    if any(not len(block.offset) == len(block.shape) == len(shape) for block in blocks):
-        return False
     cut = [d for d, n in enumerate(shape) if any(b.offset[d] or b.shape[d] != n for b in blocks)]
     if len(cut) > _MOST_CUT_DIMENSIONS:
         return False

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import errno
-import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import safetensors.torch
 import torch
-import xxhash
-
-from torchdelta.storage.tensors import DTYPE_CODES, Spec, checked_spec
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -90,27 +84,3 @@ def check_limit(size: int, limit: int) -> None:
 def check_size(size: int, expected: int) -> None:
     if size != expected:
         raise ValueError(f"it has {size:,} bytes, not {expected:,}")
-
-
-def map_tensors(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
-    if checksum is not None:
-        # Through a mapping of its own, so that the pages do not stay counted as ours.
-        with (
-            open(path, "rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-        ):
-            digest = xxhash.xxh3_64()
-            digest.update(content)
-        if digest.hexdigest() != checksum:
-            raise ValueError("its checksum does not match")
-    try:
-        tensors = safetensors.torch.load_file(path)
-    except (safetensors.SafetensorError, RuntimeError, TypeError, OverflowError) as error:
-        if "mmap" in str(error):  # Ours is the limit, and the file may be whole.
-            raise OSError(errno.ENOMEM, str(error)) from error
-        raise ValueError(str(error).partition("\n")[0]) from error
-    for tensor in tensors.values():
-        if tensor.dtype not in DTYPE_CODES:
-            raise ValueError(f"it has a tensor of {tensor.dtype}")
-        checked_spec(*Spec.of(tensor))
-    return tensors

@@ -101,9 +101,7 @@ def _scatter(target: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> Non
 
 def fits(piece: Piece, entries: Mapping[str, torch.Tensor], manifest: Manifest) -> bool:
     """Whether a file's `entries` hold what `piece` says, within the bounds of its tensor."""
-    spec, is_keyed = manifest.tensors.get(piece.tensor), piece.tensor in manifest.keyed
-    if spec is None or not len(piece.offset) == len(piece.shape) == len(spec.shape):
-        return False
+    spec, is_keyed = manifest.tensors[piece.tensor], piece.tensor in manifest.keyed
     ends = [a + n <= size for a, n, size in zip(piece.offset, piece.shape, spec.shape, strict=True)]
     if not (piece.ids and piece.shape[1:] == spec.shape[1:] if is_keyed else all(ends)):
         return False

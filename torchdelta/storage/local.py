@@ -22,8 +22,8 @@ from torchdelta.storage.directory import (
     PathLike,
     check_limit,
     check_size,
-    map_tensors,
 )
+from torchdelta.storage.mapping import map_tensors
 
 _BLOCK_BYTES = 4 << 20
 

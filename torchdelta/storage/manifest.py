@@ -179,7 +179,7 @@ class Manifest:
                 )
             if not is_sealed:
                 raise ValueError("its checksum does not match")
-            return cls.from_json(data)
+            return cls.from_json(data)._checked()
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise CheckpointError(f"{where} is damaged: {error}.") from error
 
@@ -197,7 +197,7 @@ class Manifest:
         if type(data["created"]) is not float or not math.isfinite(data["created"]):
             raise ValueError("its time is not a number")
         foundation = data["foundation"]
-        manifest = cls(
+        return cls(
             purpose=_text(data["purpose"]),
             run=_text(data["run"]),
             number=number,
@@ -217,15 +217,22 @@ class Manifest:
             tables={name: _text(t["table"]) for name, t in tensors.items() if "table" in t},
             codecs={name: _text(t["codec"]) for name, t in tensors.items() if "codec" in t},
         )
-        for name, codec in manifest.codecs.items():
-            if codec not in CODECS or not can_encode(manifest.tensors[name]):
+
+    def _checked(self) -> Manifest:
+        for name, codec in self.codecs.items():
+            if codec not in CODECS or not can_encode(self.tensors[name]):
                 raise ValueError(f"{name} cannot be stored as {codec}")
-        for name in manifest.keyed:
-            if manifest.tensors[name].shape[:1] != (0,) or not can_encode(manifest.tensors[name]):
+        for name in self.keyed:
+            if self.tensors[name].shape[:1] != (0,) or not can_encode(self.tensors[name]):
                 raise ValueError(f"{name} cannot be keyed")
-        if len({file.path for file in manifest.all_files}) < len(manifest.all_files):
+        if len({file.path for file in self.all_files}) < len(self.all_files):
             raise ValueError("it lists a file twice")
-        return manifest
+        for piece in (piece for file in self.all_files for piece in file.pieces):
+            spec = self.tensors.get(piece.tensor)
+            if spec is None or not len(piece.offset) == len(piece.shape) == len(spec.shape):
+                raise ValueError(f"a piece of {piece.tensor!r} fits none of its tensors")
+            checked_spec(spec.dtype, piece.shape)
+        return self
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,8 @@ import xxhash
 from fsspec.asyn import sync
 
 from torchdelta.errors import Unreachable, describe
-from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size, map_tensors
+from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size
+from torchdelta.storage.mapping import map_tensors
 from torchdelta.storage.parallel import in_parallel
 from torchdelta.storage.retries import patiently
 

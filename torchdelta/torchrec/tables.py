@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -249,6 +250,8 @@ def _watch_update(
 def rows_hit(ids: torch.Tensor, rows: int) -> torch.Tensor:
     """The rows that a kernel takes those local ids for: one that is out of range means row 0."""
     ids = ids.to("cpu", torch.int64)
+    if ids.numpy().view(np.uint64).max(initial=0) < rows:  # As unsigned, negative ids are large.
+        return ids
     return ids.where((ids >= 0) & (ids < rows), 0)
 
 

@@ -3,47 +3,47 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
 
-# Past this share of the table, a list of ids would cost more than a scan of the map.
-_LISTED_SHARE = 1 / 16
+_SORTED_SHARE = 1 / 128  # Of the rows. Past it, sorting the ids costs more than scanning a map.
+_LISTED_BYTES_A_ROW = 0.25
+_ENTRY_OVERHEAD = 64
 _REMEMBERED_BYTES = 1 << 20
-_ARRAY_OVERHEAD = 16  # An array's own size, in ids.
 
 
 @dataclass
 class _Window:
-    """What one consumer has not seen. `listed` holds the marked ids, while they are few."""
+    """What one consumer has not seen: the ids `listed` and, if `is_mapped`, those with its bit."""
 
-    plane: int
+    plane: NDArray[np.uint8]
     bit: np.uint8
-    listed: list[Ids] | None = field(default_factory=list)
-    listed_size: int = 0
+    listed: list[bytes] = field(default_factory=list)
+    listed_bytes: int = 0
+    last: bytes = b""
+    is_mapped: bool = False
     everything: bool = False
 
 
 class DirtyRows:
-    """A bit for each row and consumer. Marking and reading cost what was touched, not the table."""
+    """A bit for each row and consumer. Marking and reading cost what was touched, not the table.
+
+    Ids wait in a list until there are many, since between two steps the map has left the cache.
+    """
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
-        self._planes: list[NDArray[np.uint8]] = []
-        self._used_bits: list[np.uint8] = []
+        self._id_type = np.uint32 if rows <= 1 << 32 else np.int64  # Which sorts twice as fast.
         self._windows: dict[str, _Window] = {}
-        self._last_marked = b""  # These are dirty for every consumer.
 
     def register(self, consumer: str) -> None:
-        plane, place = divmod(len(self._windows), 8)
-        if place == 0:
-            self._planes.append(np.zeros(self.rows, np.uint8))
-            self._used_bits.append(np.uint8(0))
-        self._windows[consumer] = window = _Window(plane, np.uint8(1 << place))
-        self._used_bits[plane] |= window.bit
-        self._last_marked = b""
+        place, others = len(self._windows) % 8, list(self._windows.values())
+        plane = others[-1].plane if place else np.zeros(self.rows, np.uint8)
+        self._windows[consumer] = _Window(plane, np.uint8(1 << place))
 
     def resized(self, rows: int) -> DirtyRows:
         """A clean map of another size, for the same consumers."""
@@ -54,65 +54,74 @@ class DirtyRows:
 
     def mark(self, ids: Ids | None) -> None:
         """Marks rows, or all for None, for every consumer."""
-        if ids is None:
-            for window in self._windows.values():
-                window.everything = True
-            return
-        # A batch's ids mostly come three times: from the stage, the lookup and the gradient.
-        if (given := ids.tobytes()) == self._last_marked:
-            return
-        self._last_marked = given if len(given) <= _REMEMBERED_BYTES else b""
-        for index, (plane, used) in enumerate(zip(self._planes, self._used_bits, strict=True)):
-            fresh = ids[plane.take(ids) != used]
-            if len(fresh):
-                plane[fresh] = used
-                for window in self._windows.values():
-                    if window.plane == index:
-                        self._list(window, fresh)
+        marked = self._packed(ids)
+        for window in self._windows.values():
+            self._add(window, marked)
 
     def put_back(self, consumer: str, ids: Ids | None) -> None:
-        window = self._windows[consumer]
-        if ids is None or window.everything:
-            window.everything = True
-        else:
-            self._planes[window.plane][ids] |= window.bit
-            self._list(window, ids.copy())
+        self._add(self._windows[consumer], self._packed(ids))
 
     def read(self, consumer: str) -> Ids | None:
         """The consumer's dirty ids, sorted, or None for all rows."""
         window = self._windows[consumer]
-        return None if window.everything else self._marked(window)
+        if window.everything:
+            return None
+        ids = self._listed(window)
+        if window.is_mapped:
+            marked = (window.plane & window.bit) != 0
+        elif len(ids) > self.rows * _SORTED_SHARE:
+            marked = np.zeros(self.rows, np.bool_)
+        else:
+            return _without_repeats(ids)
+        marked[ids.astype(np.intp)] = True
+        return _places(marked)
 
     def take(self, consumer: str) -> Ids | None:
-        window = self._windows[consumer]
-        ids = self._marked(window)
-        self._planes[window.plane][ids] &= ~window.bit
-        self._windows[consumer], self._last_marked = _Window(window.plane, window.bit), b""
-        return None if window.everything else ids
+        ids, window = self.read(consumer), self._windows[consumer]
+        if window.is_mapped:
+            window.plane &= ~window.bit
+        self._windows[consumer] = _Window(window.plane, window.bit)
+        return ids
 
-    def _list(self, window: _Window, ids: Ids) -> None:
-        if window.listed is not None:
+    def _packed(self, ids: Ids | None) -> bytes | None:
+        """As bytes, which compare fast, and which the caller cannot change."""
+        return None if ids is None else ids.astype(self._id_type).tobytes()
+
+    def _add(self, window: _Window, ids: bytes | None) -> None:
+        if ids is None:
+            window.everything, window.listed = True, []
+        # A batch's ids mostly come three times: from the stage, the lookup and the gradient.
+        elif ids and not window.everything and ids != window.last:
             window.listed.append(ids)
-            window.listed_size += len(ids) + _ARRAY_OVERHEAD
-            if window.listed_size > self.rows * _LISTED_SHARE:
-                window.listed = None
+            window.listed_bytes += len(ids) + _ENTRY_OVERHEAD
+            if window.listed_bytes > self.rows * _LISTED_BYTES_A_ROW:
+                self._move_to_map(window)
+            window.last = ids if len(ids) <= _REMEMBERED_BYTES else b""
 
-    def _marked(self, window: _Window) -> Ids:
-        if window.listed is None:
-            marked = (self._planes[window.plane] & window.bit) != 0
-            return np.flatnonzero(marked).astype(np.int64, copy=False)
-        return sorted_unique(window.listed, np.uint32 if self.rows <= 1 << 32 else np.int64)
+    def _listed(self, window: _Window) -> NDArray[Any]:
+        return np.frombuffer(bytearray().join(window.listed), self._id_type)
+
+    def _move_to_map(self, window: _Window) -> None:
+        window.plane[self._listed(window).astype(np.intp)] |= window.bit
+        window.listed, window.listed_bytes, window.is_mapped = [], 0, True
 
 
-def sorted_unique(parts: list[Ids], sorted_as: type = np.int64) -> Ids:
-    """The union of `parts`. A plain sort is several times faster than `np.unique`'s hash table.
+def sorted_unique(parts: list[Ids]) -> Ids:
+    """The union of `parts`."""
+    return _without_repeats(np.concatenate([np.empty(0, np.int64), *parts]))
 
-    It is faster again as a narrower type, which must hold them all.
-    """
-    ids: NDArray[np.integer] = np.concatenate(
-        [np.empty(0, np.int64), *parts], dtype=sorted_as, casting="unsafe"
-    )
+
+def _without_repeats(ids: NDArray[Any]) -> Ids:
+    """Sorts in place, which is several times faster than `np.unique`'s hash table."""
     ids.sort()
     first = np.ones(len(ids), np.bool_)
     np.not_equal(ids[1:], ids[:-1], out=first[1:])
     return ids.compress(first).astype(np.int64, copy=False)
+
+
+def _places(marked: NDArray[np.bool_]) -> Ids:
+    """As `np.flatnonzero`, which is slow where marks are sparse. So it drops empty runs first."""
+    packed = np.packbits(marked, bitorder="little")
+    used = np.flatnonzero(packed != 0)
+    bits = np.flatnonzero(np.unpackbits(packed.take(used), bitorder="little").view(np.bool_))
+    return ((used.take(bits >> 3) << 3) | (bits & 7)).astype(np.int64, copy=False)

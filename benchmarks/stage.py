@@ -1,0 +1,45 @@
+"""FullSync's cost for each batch on 2 ranks with an instant source, beside torchdata 0.9's.
+
+PYTHONPATH=<torchdata 0.9.0> python benchmarks/stage.py
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+import warnings
+from collections.abc import Iterable
+
+import torch.distributed as dist
+from measuring import Results, on_ranks
+
+import torchdelta as td
+
+BATCHES, ROUNDS = 3000, 5
+
+
+def seconds_a_batch(stage: Iterable[int]) -> float:
+    dist.barrier()
+    batches = iter(stage)
+    next(batches)
+    began = time.perf_counter()
+    count = sum(1 for _ in batches)
+    return (time.perf_counter() - began) / count
+
+
+def race(rank: int) -> dict[str, float]:
+    warnings.simplefilter("ignore")
+    from torchdata.datapipes.iter import IterableWrapper
+
+    theirs = IterableWrapper(range(BATCHES)).fullsync()
+    with td.FullSync(range(BATCHES)) as ours, td.FullSync(range(BATCHES), prefetch=16) as deep:
+        stages = {"theirs": theirs, "ours": ours, "deep": deep}
+        rounds = [list(map(seconds_a_batch, stages.values())) for _ in range(ROUNDS)]
+    theirs.shutdown()
+    return dict(zip(stages, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+if __name__ == "__main__":
+    add, (found, _) = Results("stage").add, on_ranks(2, race)
+    add("FullSync", found["ours"], "torchdata's", found["theirs"], "µs", at_most=0.25)
+    add("FullSync, prefetch=16", found["deep"], "torchdata's", found["theirs"], "µs")

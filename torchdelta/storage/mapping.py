@@ -1,0 +1,55 @@
+"""A safetensors file's tensors, mapped, so that they take no memory of their own."""
+
+from __future__ import annotations
+
+import errno
+import json
+import mmap
+import os
+
+import safetensors
+import torch
+import xxhash
+
+from torchdelta.errors import describe
+from torchdelta.storage.tensors import DTYPE_CODES, checked_spec
+
+_DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
+
+
+def map_tensors(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
+    """Raises ValueError on damage. The library's loader would page in part of every tensor."""
+    size = os.path.getsize(path)
+    try:
+        content = torch.from_file(path, shared=False, size=size, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:
+        os.stat(path)  # If it is still there, the limit is ours, and the file may be whole.
+        raise OSError(errno.ENOMEM, str(error).partition("\n")[0]) from error
+    if checksum is not None and checksum != _checksum(path):
+        raise ValueError("its checksum does not match")
+    try:
+        with (
+            safetensors.safe_open(path, "numpy"),
+            open(path, "rb") as file,
+        ):  # It checks the header.
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data = content[file.tell() :]
+        header.pop("__metadata__", None)
+        return {name: _view(data, **entry) for name, entry in header.items()}
+    except (safetensors.SafetensorError, RuntimeError, TypeError, LookupError) as error:
+        raise ValueError(describe(error).partition("\n")[0]) from error
+
+
+def _checksum(path: str) -> str:
+    digest = xxhash.xxh3_64()
+    # Through a mapping of its own, so that the pages do not stay counted as ours.
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def _view(
+    data: torch.Tensor, dtype: str, shape: list[int], data_offsets: list[int]
+) -> torch.Tensor:
+    spec = checked_spec(_DTYPES_BY_CODE[dtype], tuple(shape))
+    return data[slice(*data_offsets)].view(spec.dtype).view(spec.shape)

@@ -26,11 +26,12 @@ chart.barh(
     left=1,
     color=["#3b7ea1" if row["ratio"] <= row["at_most"] else "#d9822b" for row in rows],
 )
-chart.plot([row["at_most"] for row in rows], places, "k|", markersize=13, label="target")
+chart.plot([row["at_most"] for row in rows], places, "k|", markersize=13)
 chart.set_yticks(places, [f"{row['measure']} / {row['peer']}" for row in rows], fontsize=9)
-chart.set(xscale="log", xlabel="our cost over the peer's; orange misses its target")
+chart.set(
+    xscale="log", xlabel="our cost over the peer's; a tick is the target, and orange misses it"
+)
 chart.xaxis.set_major_formatter(lambda ratio, _: f"{ratio:g}")
 chart.axvline(1, color="gray", linewidth=0.8)
 chart.margins(y=0.01)
-chart.legend(loc="lower left", frameon=False)
 figure.savefig(sys.argv[1] if sys.argv[1:] else RESULTS / "chart.png", dpi=100)

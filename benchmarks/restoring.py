@@ -2,16 +2,20 @@
 
 python benchmarks/restoring.py [--deltas 1000]
 
-To save time, only the last 60 deltas are trained. The rows of the others are just marked. A first
-restore brings the files into the page cache, where the peers' are too.
+To save time, only the last 60 deltas are trained. The rows of the others are just marked. Files are
+in the page cache, unless the measure says cold.
 """
 
 from __future__ import annotations
 
 import argparse
 import logging
+import os
+import statistics
 import tempfile
 import warnings
+from collections.abc import Callable
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -34,6 +38,17 @@ def longest_chain(folder: str) -> tuple[int, int]:
     return max((sum(file.nbytes for file in route.files), step) for route, step in routes)
 
 
+def median_seconds_cold(work: Callable[[], object], folder: str) -> float:
+    times = []
+    for _ in range(3):
+        for path in Path(folder).rglob("*.safetensors"):
+            with path.open() as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        times.append(seconds(work))
+    return statistics.median(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     Workload.add_arguments(parser)
@@ -53,7 +68,7 @@ def main() -> None:
             state[key].copy_(tensor)
 
     def measure(name: str, step: int) -> None:
-        print(f"{name}, the first time: {seconds(lambda: checkpoints.restore(step=step)):.2f} s")
+        checkpoints.restore(step=step)
         with extra_memory() as peak:
             ours = median_seconds(lambda: checkpoints.restore(step=step), 5)
             memory = peak()
@@ -75,6 +90,10 @@ def main() -> None:
                 checkpoints.save(step)
             if step == 10 * EVERY:
                 measure("restore after 10 deltas", step)
+                ours, theirs = (
+                    median_seconds_cold(w, folder) for w in (checkpoints.restore, load_one_file)
+                )
+                add("restore after 10 deltas, cold", ours, "safetensors", theirs, "ms")
         checkpoints.close()
         nbytes, worst = longest_chain(f"{folder}/ours")
         measure(f"restore after {options.deltas:,} deltas", step)

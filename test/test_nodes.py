@@ -8,7 +8,9 @@ from torch.utils.data import DistributedSampler
 from torchdata import nodes
 
 import torchdelta as td
+from test.support.docs import blocks_of, setting
 from test.support.loops import Loop, boom
+from test.support.models import make_batches
 from test.support.ranks import run_ranks
 from test.support.resume import Ratings, Recipe, assert_resumes_exactly
 from torchdelta.nodes import FullSync
@@ -93,3 +95,15 @@ class Shuffled(Direct):
 
 def test_a_sampler_whose_state_leaves_its_shuffle_out(tmp_path):
     assert_resumes_exactly(Shuffled(), tmp_path, kills=(10,))
+
+
+def run_the_page(_, folder):
+    exec(
+        blocks_of("torchdata")[0],
+        setting(folder) | {"node": nodes.IterableWrapper(make_batches(4))},
+    )
+    assert td.list_versions("checkpoints")[-1].step == 12
+
+
+def test_the_manuals_code(tmp_path):
+    run_ranks(1, run_the_page, tmp_path)

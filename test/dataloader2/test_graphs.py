@@ -17,6 +17,7 @@ from torchdata.dataloader2 import (
 from torchdata.datapipes.iter import IterableWrapper
 
 import torchdelta as td
+from test.support.docs import blocks_of, setting
 from test.support.loops import Loop, boom, helper_threads
 from test.support.models import Towers
 from test.support.ranks import die, logged, run_ranks
@@ -271,3 +272,15 @@ def test_misuse():
         ReadingService(2)
     with pytest.raises(ImportError, match="pip install"):
         import torchdelta.nodes  # noqa: F401
+
+
+def run_the_page(_, folder):
+    names = setting(folder) | {"graph": IterableWrapper([Ratings(0)[n] for n in range(1024)])}
+    train_step = names["train_step"]
+    names["train_step"] = lambda rows: train_step(torch.utils.data.default_collate(rows))
+    exec(blocks_of("torchdata")[1], globals() | names)
+    assert td.list_versions("checkpoints")[-1].step == 12
+
+
+def test_the_manuals_code(tmp_path):
+    run_ranks(1, run_the_page, tmp_path)

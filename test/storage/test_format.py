@@ -1,21 +1,19 @@
 """The reader in docs/format.md, which has only json, safetensors and numpy to work with."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import torchdelta as td
+from test.support.docs import ROOT, blocks_of
 from test.support.runs import Run
 from test.support.serving import Commands
 from test.support.streaming import FILE_BYTES, SlowCopy
 from torchdelta.capture import shares
 
-ROOT = Path(__file__).parents[2]
-READER = re.search(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[1]
+(READER,) = blocks_of("format")
 USE = """
 import sys
 np.savez(sys.argv[3], **read_model(Path(sys.argv[1]), int(sys.argv[2])))

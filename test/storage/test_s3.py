@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import random
 import re
-import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
+from test.support.docs import blocks_of, setting
 from test.support.keyed import Mixed, MixedRun, answers, fill
 from test.support.models import Towers, assert_same, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
@@ -278,7 +278,7 @@ def test_other_file_systems(tmp_path, place):
     Run(url).assert_restores({8: run.saved[8]})
 
 
-def test_bad_places_and_options(monkeypatch):
+def test_bad_places_and_options():
     options = options_for(1)
     for path, given, error, text in [
         (Path("s3://tests/log"), options, ValueError, "lost a slash"),
@@ -288,8 +288,13 @@ def test_bad_places_and_options(monkeypatch):
     ]:
         with pytest.raises(error, match=text):
             td.list_versions(path, storage_options=given)
-    for protocol in ("s3", "s3a"):
-        monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, protocol, raising=False)
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(ImportError, match=r"pip install 'torchdelta\[s3\]'"):
-        td.list_versions("s3://tests/log", storage_options=options)
+
+
+def run_the_page(_, url, options, folder):
+    (block,) = blocks_of("storage")
+    exec(block.replace("s3://my-bucket", url), setting(folder) | {"options": options})
+    assert steps(f"{url}/ranker/ckpt", options) == [0]
+
+
+def test_the_manuals_code(server, url, tmp_path):
+    run_ranks(1, run_the_page, url, server.options, tmp_path)

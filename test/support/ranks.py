@@ -59,6 +59,12 @@ def free_ports(count):
         return [probe.getsockname()[1] for probe in probes]
 
 
+def torchrun():
+    """Python's arguments for two ranks."""
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *place]
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -121,6 +121,8 @@ def _without_repeats(ids: NDArray[Any]) -> Ids:
 
 def _places(marked: NDArray[np.bool_]) -> Ids:
     """As `np.flatnonzero`, which is slow where marks are sparse. So it drops empty runs first."""
+    if np.count_nonzero(marked) > len(marked) // 20:
+        return np.flatnonzero(marked).astype(np.int64, copy=False)
     packed = np.packbits(marked, bitorder="little")
     used = np.flatnonzero(packed != 0)
     bits = np.flatnonzero(np.unpackbits(packed.take(used), bitorder="little").view(np.bool_))

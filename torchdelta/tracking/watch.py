@@ -82,7 +82,8 @@ class TableWatch(Watch):
 
     def read(self, consumer: str) -> Ids:
         ids = self.dirty.read(consumer)
-        return (np.arange(self.dirty.rows) if ids is None else ids) + self.offset
+        ids = np.arange(self.dirty.rows) if ids is None else ids
+        return ids + self.offset if self.offset else ids
 
     def first_values(self, consumer: str) -> torch.Tensor | None:
         kept = self._first_values.get(consumer)

@@ -1,16 +1,14 @@
-"""The README's example, as written, alone and under torchrun."""
+"""The README's example and the migration page's script, as written."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import torchdelta as td
-from test.support.ranks import free_ports
-
-ROOT = Path(__file__).parents[1]
+from test.support.docs import ROOT, blocks_of
+from test.support.ranks import torchrun
 
 BEFORE = f"""
 import os, sys, torch
@@ -34,14 +32,20 @@ models.assert_same(serving_model.state_dict(), getattr(model, "module", model).s
 """
 
 
-def torchrun():
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *place]
-
-
 @pytest.mark.parametrize("launcher", [list, torchrun])
 def test_the_opening_example(tmp_path, launcher):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     (tmp_path / "example.py").write_text(BEFORE + example + AFTER)
     subprocess.run([sys.executable, *launcher(), "example.py"], cwd=tmp_path, check=True)
     assert [v.step for v in td.list_versions(tmp_path / "runs/ckpt")] == [40, 80, 100, 120]
+
+
+def test_a_ddp_script_gains_both_hooks_in_six_lines(tmp_path):
+    (script,) = blocks_of("migrating")
+    assert (script.count("# new"), script.count("# was")) == (6, 2)
+    assert all("# new" in line for line in script.splitlines() if re.search(r"\btd\b", line))
+    (tmp_path / "train.py").write_text(script)
+    subprocess.run([sys.executable, *torchrun(), "train.py"], cwd=tmp_path, check=True)
+    assert [td.list_versions(tmp_path / f"runs/{log}")[-1].step for log in ("ckpt", "serve")] == [
+        300
+    ] * 2

@@ -1,0 +1,108 @@
+"""The manual's code runs, its links lead somewhere, and the messages that it quotes exist."""
+
+import ast
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torchdelta as td
+from test.support.docs import ROOT, RUN_ELSEWHERE, blocks_of, setting
+from test.support.models import Towers, assert_same, make_batch, make_batches
+from test.support.ranks import run_ranks, wait_until
+from torchdelta.cli import main
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
+
+
+def stage(names, block):
+    exec(block, names | {"evaluate": (evaluated := []).append}, found := {})
+    with td.FullSync(range(3), hooks=[found["Evaluate"]()]) as batches:
+        list(batches)
+    assert evaluated == [names["model"]]
+
+
+def tracking(names, block):
+    refreshed = {}
+    names["refresh_index"] = lambda table, ids, before: refreshed.update({table: ids})
+    names["batch"] = make_batch(0)
+    exec(block.replace("...", "train_step(batch)"), names)
+    assert_same(refreshed["users"], names["batch"]["user"].unique())
+
+
+def publishing(names, block):
+    exec(block, names := names | {"serving_model": Towers(), "request": make_batch(0)})
+    names["publisher"].publish(7)
+    with names["subscriber"] as subscriber:
+        wait_until(lambda: subscriber.step == 7, "the replica")
+
+
+def commands(names, block):
+    names["checkpoints"].save()
+    assert main(["export", "checkpoints", "model.safetensors"]) == 0
+    exec(block, names | {"model": (loaded := Towers())})
+    assert_same(loaded.state_dict(), names["model"].state_dict())
+
+
+class Keyed(torch.nn.Module):
+    made = 0
+
+    def __init__(self):
+        super().__init__()
+        Keyed.made += 1
+        self.head = torch.nn.Linear(2, 1)
+        self.users, self.items = td.ZchEmbedding(100, 2), td.KVEmbedding(f"items{self.made}", 2)
+
+
+def keyed_tables(names, *blocks):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    names |= {"Model": Keyed, "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel}
+    names["batches"] = td.FullSync(make_batches(1))
+    for block in blocks:
+        exec(re.sub(r"^\.\.\.", "model.users(torch.tensor([-5]))", block, flags=re.M), names)
+    assert names["found"]["tags"].shape == (2, 32) and names["records"].shape == (2, 97)
+    assert names["ids"].tolist() == [-5]
+
+
+def run_page(_, page, folder):
+    globals()[page.replace("-", "_")](setting(folder), *blocks_of(page))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p.stem for p in ROOT.glob("docs/*.md") if blocks_of(p.stem) and p.stem not in RUN_ELSEWHERE],
+)
+def test_code_blocks_run(tmp_path, page):
+    run_ranks(1, run_page, page, tmp_path)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                file,
+                anchor,
+            )
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_quoted_messages_are_in_the_source():
+    trees = (ast.parse(file.read_text()) for file in ROOT.glob("torchdelta/**/*.py"))
+    texts = "\n".join(
+        str(n.value) for t in trees for n in ast.walk(t) if isinstance(n, ast.Constant)
+    )
+    tables = re.findall(
+        r"\| it says .*?\n.*?\n(.*?)(?:\n\n|\Z)", (ROOT / "docs/errors.md").read_text(), re.S
+    )
+    quotes = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    assert len(quotes) > 10
+    assert [part for q in quotes for part in re.split("[,…]", q) if part.strip() not in texts] == []

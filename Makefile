@@ -32,6 +32,7 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/tracking.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/chart.py
+	$(BIN)/python benchmarks/publishing.py
 
 tutorials: .venv/tutorials .venv/torchrec $(OLD_TORCHDATA)
 	DATALOADER2_PATH="$(CURDIR)/$(OLD_TORCHDATA)" $(BIN)/jupyter lab tutorials $(ARGS)

@@ -26,7 +26,9 @@ chart.barh(
     left=1,
     color=["#3b7ea1" if row["ratio"] <= row["at_most"] else "#d9822b" for row in rows],
 )
-chart.plot([row["at_most"] for row in rows], places, "k|", markersize=13)
+chart.plot(
+    [row["at_most"] for row in rows], places, "k|", markersize=13, markeredgewidth=1.5, zorder=3
+)
 chart.set_yticks(places, [f"{row['measure']} / {row['peer']}" for row in rows], fontsize=9)
 chart.set(
     xscale="log", xlabel="our cost over the peer's; a tick is the target, and orange misses it"

@@ -68,7 +68,7 @@ def main() -> None:
             state[key].copy_(tensor)
 
     def measure(name: str, step: int) -> None:
-        checkpoints.restore(step=step)
+        print(f"{name}, the first time: {seconds(lambda: checkpoints.restore(step=step)):.2f} s")
         with extra_memory() as peak:
             ours = median_seconds(lambda: checkpoints.restore(step=step), 5)
             memory = peak()

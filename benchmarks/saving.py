@@ -45,7 +45,7 @@ def ours(workload: Workload, folder: str, count: int) -> dict[str, Any]:
     for batch in batches[:EVERY]:
         trainer.step(batch)
         twin.step(batch)
-    plain, gathers, aside = [], [], 0.0
+    plain, gathers, aside = [], {1: [], 2: []}, 0.0
     gather = twin.gather()
     with extra_memory() as peak:
         written = bytes_moved("wchar")
@@ -61,12 +61,16 @@ def ours(workload: Workload, folder: str, count: int) -> dict[str, Any]:
                 if stage.step % (3 * EVERY) == EVERY // 2 and stage.step > EVERY and _is_idle():
                     paused, window = time.perf_counter(), batches[stage.step - EVERY : stage.step]
                     plain.append(seconds(partial(twin.steps, window)))
-                    gathers.append(gather(window))
+                    threads = 1 + len(plain) % 2
+                    gathers[threads].append(gather(window, threads))
                     aside += time.perf_counter() - paused
             window = (time.perf_counter() - began - aside) / (count - 1)
         found = {"memory": peak(), "bytes": bytes_moved("wchar") - written, "window": window}
     found |= {"first": hook.stalls[0], "stalls": hook.stalls[1:], "size": trainer.nbytes}
-    found |= {"plain": statistics.mean(plain), "gather": statistics.median(gathers)}
+    found |= {
+        "plain": statistics.mean(plain),
+        "gathers": list(map(statistics.median, gathers.values())),
+    }
     durable = []
     for start in range(0, 5 * EVERY, EVERY):
         trainer.steps(batches[start : start + EVERY])
@@ -75,7 +79,7 @@ def ours(workload: Workload, folder: str, count: int) -> dict[str, Any]:
 
 
 def _is_idle() -> bool:
-    busy = {f"torchdelta-{job}" for job in ("write", "rebase", "tidy")}
+    busy = {f"torchdelta-{job}" for job in ("write", "rebase", "cleanup")}
     return busy.isdisjoint(thread.name for thread in threading.enumerate())
 
 
@@ -144,7 +148,8 @@ def main() -> None:
         stall, worst = statistics.median(us["stalls"]), sorted(us["stalls"])[::-1]
         print(f"The first base stalled {us['first']:.2f} s. The worst after it, in ms:", end=" ")
         print(*(f"{1000 * each:.0f}" for each in worst[:8]))
-        add("stall", stall, "a bare gather", us["gather"], "ms", at_most=1.5)
+        add("stall", stall, "a bare gather", us["gathers"][0], "ms", at_most=1.5)
+        add("stall", stall, "a bare gather on two threads", us["gathers"][1], "ms", at_most=1.5)
         add("worst stall", worst[0], "the median", stall, "ms", at_most=5)
         add("10 steps", us["window"], "no checkpoints", us["plain"], "ms", at_most=1 / 0.9)
         add(

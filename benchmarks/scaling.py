@@ -51,7 +51,7 @@ def training(trainer: Trainer, workload: Workload) -> Callable[[td.DeltaTracker,
 
 def size() -> None:
     """The same rows are touched in both."""
-    small, costs = Workload(rows=200_000, batch=1024), []
+    small, costs = Workload(rows=200_000), []
     for rows in (small.rows, 10 * small.rows):
         trainer = Trainer(replace(small, rows=rows))
         with tempfile.TemporaryDirectory() as folder:

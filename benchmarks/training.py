@@ -11,6 +11,8 @@ import torch
 from measuring import seconds
 from workload import BATCH, EVERY, WIDTH, Batch, Workload, adagrad, train_step
 
+from torchdelta.storage.parallel import in_parallel
+
 
 class Trainer:
     def __init__(self, workload: Workload) -> None:
@@ -32,20 +34,19 @@ class Trainer:
             state[f"{key}.sum"] = self.optimizer.state[parameter]["sum"]
         return state
 
-    def gather(self) -> Callable[[list[Batch]], float]:
+    def gather(self) -> Callable[[list[Batch], int], float]:
         """Times a bare `index_select` of some batches' rows, into buffers that are reused."""
         weights = [table.weight for table in self.model.tables]
         pairs = [(weight.detach(), self.optimizer.state[weight]["sum"]) for weight in weights]
         room = torch.zeros(len(pairs), 2, min(EVERY * BATCH, len(weights[0])), WIDTH)
 
-        def select(ids: list[torch.Tensor]) -> None:
-            for pair, rows, buffers in zip(pairs, ids, room, strict=True):
-                for tensor, buffer in zip(pair, buffers, strict=True):
-                    torch.index_select(tensor, 0, rows, out=buffer[: len(rows)])
+        def select(ids: list[torch.Tensor], table: int) -> None:
+            for tensor, buffer in zip(pairs[table], room[table], strict=True):
+                torch.index_select(tensor, 0, ids[table], out=buffer[: len(ids[table])])
 
-        def time_it(batches: list[Batch]) -> float:
-            lines = torch.cat([batch["ids"] for batch in batches], dim=1)
-            return seconds(partial(select, [line.unique() for line in lines]))
+        def time_it(batches: list[Batch], threads: int) -> float:
+            ids = [line.unique() for line in torch.cat([batch["ids"] for batch in batches], dim=1)]
+            return seconds(lambda: in_parallel(partial(select, ids), range(len(ids)), threads))
 
         return time_it
 

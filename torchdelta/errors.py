@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -63,6 +64,17 @@ class Preempted(TorchDeltaError):
 
     def __str__(self) -> str:
         return f"a signal stopped the run. Step {self.step:,} is saved: restart to go on from it."
+
+
+@contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Gives a block up quietly at a version that cannot be used, but not at an outage."""
+    try:
+        yield
+    except Unreachable:
+        raise
+    except CheckpointError:
+        pass
 
 
 def describe(error: BaseException) -> str:

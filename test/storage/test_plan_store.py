@@ -162,3 +162,9 @@ def test_format_1_opens_also_when_indented(tmp_path):
     assert list(stored.plan["sparse"]) == ["users", "films"]
     file.write_text(json.dumps(json.loads(file.read_text()), indent=2))
     assert PlanStore(file.parent).load("sample", stored.context) == stored.plan
+
+
+def test_a_store_that_cannot_be_written_says_so(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(PlanFileError, match=r"cannot write .*NotADirectoryError"):
+        PlanStore(tmp_path / "file").save("job", PLAN, CONTEXT)

@@ -53,7 +53,7 @@ def prune(log):
     """Leaves the newest version alone."""
     compact_at(log, log.newest())
     retention = Retention(log)
-    retention.delete(retention.find(1, by_writer=False))
+    retention.delete(retention.find(1))
 
 
 def test_a_listing_that_retention_outran_is_made_again(run, log, interpose):
@@ -63,14 +63,14 @@ def test_a_listing_that_retention_outran_is_made_again(run, log, interpose):
 
 def test_gc_goes_on_when_another_deletes_first(log, interpose):
     interpose(VersionLog, "manifest", lambda: prune(log))
-    assert Retention(log).find(None, by_writer=False) == ([], {}, ())
+    assert Retention(log).find(None) == ([], {}, ())
 
 
 def test_gc_goes_on_when_a_draft_is_renamed(run, log, interpose):
     draft = folder(run.path, 4) / "manifest.json.0123456789abcdef.tmp"
     draft.touch()
     interpose(LocalDirectory, "modified", draft.unlink)
-    assert Retention(log).find(None, by_writer=False) == ([], {}, ())
+    assert Retention(log).find(None) == ([], {}, ())
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_compacting_never_brings_a_deleted_version_back(run, log, interpose, own
 def test_nor_between_the_deletion_of_its_manifest_and_its_files(log, interpose):
     compact_at(log, 4)
     retention, manifest = Retention(log), log.manifest(3)
-    garbage = retention.find(1, by_writer=False)
+    garbage = retention.find(1)
     name, content = "0000000003/manifest.json", manifest.to_bytes()
     interpose(VersionLog, "remove", lambda: log.directory.commit(name, content, replace=True))
     retention.delete(garbage)

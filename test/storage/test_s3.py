@@ -3,6 +3,7 @@
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import re
 import threading
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
+from test.support.crashes import assert_survives_every_crash
 from test.support.docs import blocks_of, setting
 from test.support.keyed import Mixed, MixedRun, answers, fill
 from test.support.models import Towers, assert_same, make_batches, train_step
@@ -23,7 +25,7 @@ from test.support.s3 import Relay, Server, options_for
 from test.support.serving import Commands, Publishing
 from test.support.streaming import FILE_BYTES
 from torchdelta.capture import shares
-from torchdelta.storage import remote
+from torchdelta.storage import remote, retention
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.stores import open_directory
 
@@ -77,6 +79,13 @@ def test_two_ranks_are_killed_and_resume_exactly(server, url, tmp_path):
         assert restored == 5
         assert_same(state, expected)
     assert_same(td.load_state_dict(url, storage_options=server.options), expected[0])
+
+
+@pytest.mark.timeout(900)
+def test_a_crash_at_any_request_leaves_a_whole_step(server, url, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(retention, "_ABANDONED_AFTER", -60)  # The server's clock may be coarse.
+    stride = int(os.environ.get("STRIDE", 9))  # All of them take five minutes.
+    assert_survives_every_crash(url, server.options, tmp_path, Commands(capsys), stride=stride)
 
 
 def test_a_replica_follows_through_new_bases_and_deletions(server, url, monkeypatch):
@@ -192,21 +201,24 @@ def test_a_commit_whose_answer_is_lost_counts_once(server, relay, url):
 
 
 def test_a_store_that_hangs_meets_the_deadline(relay, url, monkeypatch):
+    log = VersionLog(url, options_for(relay.port, retry_seconds=0.5))
+    assert log.folders() == []
     monkeypatch.setattr(remote, "REQUEST_SECONDS", 0.2)
     relay.fault = lambda _: "hang"
     with pytest.raises(td.CheckpointError, match=r"after trying for 0\.5 s.*retry_seconds"):
-        td.list_versions(url, storage_options=options_for(relay.port, retry_seconds=0.5))
-    assert len(relay.fired) > 1
+        log.folders()
+    wait_until(lambda: relay.fired, "the fault")
 
 
-def test_an_outage_is_not_taken_for_damage(server, relay, url, capsys):
+@pytest.mark.parametrize("fault", ["busy", "unheard of"])
+def test_an_outage_is_not_taken_for_damage(server, relay, url, capsys, fault):
     Run(url, storage_options=server.options).train_and_save(3)
     options = options_for(relay.port, retry_seconds=0)
-    relay.fault = lambda head: re.match(r"GET \S+0000000003/\S+rows", head) and "busy"
-    with pytest.raises(td.CheckpointError, match="cannot read"):
+    relay.fault = lambda head: re.match(r"GET \S+0000000003/\S+rows", head) and fault
+    with pytest.raises(td.CheckpointError, match=r"cannot (be )?read"):
         Run(url, storage_options=options).restore(fallback=True)
     line = Commands(capsys).error("verify", url, "--storage-options", json.dumps(options))
-    assert "cannot read" in line and len(relay.fired) == 2
+    assert "Check the store" in line and len(relay.fired) == 2
 
 
 def through_an_outage(rank, url, options, pipe):

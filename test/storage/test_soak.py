@@ -108,7 +108,7 @@ def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, ca
     for log in ("saved", "served"):
         assert Commands(capsys).json("verify", tmp_path / log)["damage"] == []
     with capsys.disabled():
-        during = {job: sum(job in kill for kill in kills) for job in ("write", "rebase", "tidy")}
+        during = {job: sum(job in kill for kill in kills) for job in ("write", "rebase", "cleanup")}
         if "KILLS" in os.environ:
             print(f"\n{KILLS} kills, during: {during}. {len(replica.seen)} steps were served.")
 

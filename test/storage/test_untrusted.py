@@ -112,6 +112,10 @@ def test_no_state_is_written_that_a_reader_would_refuse(tmp_path, monkeypatch):
     run = Run(tmp_path, extra={"deep": (holder := Holder(deepest))}).save()
     holder.clear()
     assert run.restore() and holder == deepest
+    holder["wide"] = torch.empty(0, 2**25)
+    with pytest.raises(ValueError, match="no tensor may have the shape"):
+        run.save()
+    holder.clear()
     monkeypatch.setattr(tagged, "MAX_BYTES", 100)
     with pytest.raises(td.CheckpointError, match="the limit is 100"):
         run.save()

@@ -14,6 +14,7 @@ import s3fs
 
 from test.support.ranks import free_ports, wait_until
 
+STATUSES = {"busy": 503, "unheard of": 418}
 KEYS = {"key": "dummy", "secret": "dummy"}
 
 
@@ -77,8 +78,8 @@ class Server:
 class Relay:
     """Passes connections on to `port`. `fault` sees what a client sends, and may name a fault.
 
-    "refuse" hangs up instead, "busy" answers 503, "hang" says nothing, and "lose the answer" lets
-    the request through first. `fired` lists those that happened, and `requests` the first lines.
+    "refuse" hangs up instead, one of STATUSES answers so, "hang" says nothing, and "lose the
+    answer" lets the request through first. `fired` lists the faults, and `requests` all heads.
     """
 
     def __init__(self, port):
@@ -113,11 +114,12 @@ class Relay:
                     self.fired.append(fault)
                 if fault == "hang":
                     return
-                if fault == "busy":
+                if fault in STATUSES:
                     client.sendall(
-                        b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                        b"HTTP/1.1 %d No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                        % STATUSES[fault]
                     )
-                if fault in ("refuse", "busy"):
+                if fault in ("refuse", *STATUSES):
                     break
                 muted += [True] if fault else []
                 server.sendall(sent)

@@ -17,6 +17,7 @@ from torchdelta.storage import tagged
 from torchdelta.storage.chain import STATE_ENTRY
 from torchdelta.storage.manifest import Piece
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
+from torchdelta.storage.tensors import Spec, checked_spec
 
 _ALIGNMENT = 64
 _HEADROOM = 1.25
@@ -105,6 +106,7 @@ def gather_state(state: Mapping[str, Any], common: Mapping[str, Entry]) -> Draft
 
     def keep(tensor: torch.Tensor) -> str:
         if id(tensor) not in names:
+            checked_spec(*Spec.of(tensor))
             seen.append(tensor)
             names[id(tensor)] = name = f"own/{len(entries)}"
             entries[name] = tensor.detach().to("cpu", copy=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from numbers import Integral
 from typing import Any
@@ -17,6 +18,8 @@ from torchdelta.pipeline.stage import DEFAULT_TIMEOUT
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import VersionLog
 from torchdelta.tracking import ModelDeltaTracker
+
+logger = logging.getLogger("torchdelta")
 
 
 class VersionHook(Hook):
@@ -63,10 +66,10 @@ class VersionHook(Hook):
         Raises CheckpointError on all of them if the last write failed. Its rows stay dirty, and
         the next boundary writes them.
         """
-        try:
-            self._settle()
-        finally:
-            self._recorder.finish_tidying()
+        self._settle()
+        with self._clocks_stopped():
+            if trouble := self._recorder.finish_cleanup():  # Only the hub's, so it is not raised.
+                logger.warning("%s", trouble)
 
     def close(self) -> None:
         """Waits as `wait` does, and lets go of the connections. Later versions block to the end."""
@@ -78,14 +81,17 @@ class VersionHook(Hook):
             self._hang_up()
 
     def _settle(self, *, borrowed: bool = False) -> None:
-        board = self._stage and controller_of(self._stage).crew.board
         try:
-            with board.clocks_stopped() if board else nullcontext():
+            with self._clocks_stopped():
                 self._recorder.settle(borrowed=borrowed)
         except Exception:
             self._overdue = True
             self._stored(None)
             raise
+
+    def _clocks_stopped(self) -> AbstractContextManager[None]:
+        board = self._stage and controller_of(self._stage).crew.board
+        return board.clocks_stopped() if board else nullcontext()
 
     def _stored(self, step: int | None) -> None:
         self._rewinds = controller_of(self._stage).rewinds if self._stage else 0

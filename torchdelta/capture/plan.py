@@ -57,12 +57,12 @@ class Growth(NamedTuple):
     def since(self, earlier: Growth) -> Growth:
         return Growth(*(now - then for now, then in zip(self, earlier, strict=True)))
 
-    def calls_for_a_base(self, model_bytes: int, *, pruned: bool, lead: int = 0) -> bool:
+    def calls_for_a_base(self, model_bytes: int, *, has_keep: bool, lead: int = 0) -> bool:
         """`lead` is how many more patches are expected before a base that is begun now is done."""
         return (
             self.depth > _LONGEST_CHAIN
             or self.patches + lead > PATCH_SHARE * model_bytes
-            or (pruned and self.stored > _KEPT_SHARE * model_bytes)
+            or (has_keep and self.stored > _KEPT_SHARE * model_bytes)
         )
 
 

@@ -32,7 +32,7 @@ class Rebase:
         self, log: VersionLog, after: Write, drafts: Iterator[Draft], rank: int, growth: Growth
     ) -> None:
         self.state, self.growth_at_start = RUNNING, growth
-        self.start, self._id = 0, ""
+        self._after = after
         self.files: list[File] = []
         self._log, self._rank = log, rank
         self._cancelled = False
@@ -40,6 +40,10 @@ class Rebase:
             target=self._run, args=(after, drafts), name="torchdelta-rebase", daemon=False
         )
         self._thread.start()
+
+    @property
+    def start(self) -> int:
+        return self._after.manifest.number
 
     def cancel(self, timeout: float) -> None:
         """Stops after the file in hand, and deletes what no manifest can name."""
@@ -51,7 +55,6 @@ class Rebase:
     def _run(self, after: Write, drafts: Iterator[Draft]) -> None:
         try:
             after.finished.wait()
-            self.start, self._id = after.manifest.key
             # At the interpreter's exit the main thread has ended, and waits for this one.
             while not (after.error or self._cancelled) and threading.main_thread().is_alive():
                 if (draft := next(drafts, None)) is None:
@@ -69,5 +72,5 @@ class Rebase:
 
     def _discard(self) -> None:
         with suppress(Exception):  # `gc` finds what is left.
-            own = f"/{self._id}-rank{self._rank}-{COPY}"
+            own = f"/{self._after.manifest.id}-rank{self._rank}-{COPY}"
             self._log.remove(self.start, [p for p in self._log.our_files(self.start) if own in p])

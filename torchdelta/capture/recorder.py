@@ -10,13 +10,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from torchdelta.capture import shares
+from torchdelta.capture.cleanup import Cleanup
 from torchdelta.capture.gather import Arena, gather_state
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.plan import PATCH_SHARE, Growth, Plan, Sizes, Tip
 from torchdelta.capture.rebase import DONE, FAILED, Rebase
 from torchdelta.capture.survey import Replication, dirty_rows
 from torchdelta.capture.table_rules import share_rules
-from torchdelta.capture.tidying import Tidying
 from torchdelta.capture.writer import Destination, Write
 from torchdelta.comm import Channel
 from torchdelta.errors import CheckpointError, describe
@@ -48,7 +48,9 @@ class Recorder:
         self.tip: Tip | None = None
         self._tracker, self._run = tracker, secrets.token_hex(8)
         self._for_serving = self.purpose == PUBLISH
-        self._to = Destination(log, self._run, keep, self._for_serving, Tidying(log, keep))
+        self._to = Destination(
+            log, self._run, keep, self._for_serving, Cleanup(log, self._run, keep)
+        )
         self._consumer = f"{HOOK_CONSUMERS}{self.purpose}/{self._run}"
         self._next_number: int | None = None  # Known once the log is ours.
         self._has_restored = False
@@ -99,7 +101,9 @@ class Recorder:
             self.cancel_rebase()
         finished = self._rebase if progress == DONE else None
         manifest = self._manifest(step, team.size, entries, plan, growth)
-        write = Write(self._to, channel, manifest, drafts, finished, timeout)
+        write = Write(
+            self._to, channel, manifest, drafts, self._rebase, timeout, finished=bool(finished)
+        )
         self._in_flight = _InFlight(write, delta, growth, finished)
         if rebase_next:
             self._rebase = Rebase(self.log, write, plan.copy_patched(COPY), team.index, growth)
@@ -129,8 +133,14 @@ class Recorder:
             self._lead = growth.patches
         self.tip, self._next_number = Tip(write.manifest, growth), write.manifest.number + 1
 
-    def finish_tidying(self) -> None:
-        self._to.tidying.finish(self._timeout)
+    def finish_cleanup(self) -> str | None:
+        """Waits for the deletions under way. Returns what to say if they go on."""
+        if self._to.cleanup.finish(self._timeout):
+            return None
+        return (
+            f"Old versions are still being deleted from {self.log} after {self._timeout:g} s. "
+            "Check the store, or raise the stage's `pause_timeout`."
+        )
 
     def cancel_rebase(self) -> None:
         rebase, self._rebase = self._rebase, None
@@ -189,7 +199,7 @@ class Recorder:
         self, meeting: Meeting, entries: Mapping[str, Entry], rows: Mapping[str, Ids]
     ) -> tuple[Plan, Growth, bool]:
         """The plan, the chain's size with it, and whether a rebase should start behind it."""
-        team, pruned = meeting.team, self._to.keep is not None
+        team, has_keep = meeting.team, self._to.keep is not None
         plan = Plan(entries, rows, self._patchable(entries, rows), team)
         sizes = Sizes(*meeting.agree(plan.sizes, Sizes.total))
         if self.tip is None:  # This one stalls anyway, and the next will have about as many rows.
@@ -200,9 +210,11 @@ class Recorder:
         if sizes.patched_tensors > shares.FILE_BYTES * team.size:
             most = int(PATCH_SHARE * sizes.model / 2)
             lead = most if self._lead is None else min(most, self._lead + sizes.patches)
-            is_due = growth.calls_for_a_base(sizes.model, pruned=pruned, lead=lead)
+            is_due = growth.calls_for_a_base(sizes.model, has_keep=has_keep, lead=lead)
             return plan, growth, is_due and self._rebase is None
-        if growth.calls_for_a_base(sizes.model, pruned=pruned):  # Small enough to gather at once.
+        if growth.calls_for_a_base(
+            sizes.model, has_keep=has_keep
+        ):  # Small enough to gather at once.
             return Plan(entries, rows, set(), team), Growth(), False
         return plan, growth, False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
 import threading
 from collections.abc import Iterable
@@ -9,15 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torchdelta.capture.cleanup import Cleanup
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.rebase import Rebase
-from torchdelta.capture.tidying import Tidying
 from torchdelta.comm import Channel, Decide
 from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_ranks
 from torchdelta.storage.cover import not_covered
-from torchdelta.storage.log import VersionLog
+from torchdelta.storage.log import VersionLog, readable
 from torchdelta.storage.manifest import File, Manifest
+from torchdelta.storage.retention import Foothold
 from torchdelta.storage.route import foundation_for
+
+logger = logging.getLogger("torchdelta")
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,14 @@ class Destination:
     writer: str
     keep: int | None
     only_finite: bool
-    tidying: Tidying
+    cleanup: Cleanup
 
 
 class Write:
     """A version in flight, on a thread and a channel of its own. It ends alike on all ranks.
 
     `manifest` has this rank's tensors, no id, no files, and the lowest number that may be free.
-    With a finished `rebase`, the version becomes a base, and `is_rebased` says that it did.
+    If `rebase` is `finished`, the version becomes a base, and `is_rebased` says that it did.
     """
 
     def __init__(
@@ -46,12 +50,15 @@ class Write:
         drafts: Iterable[Draft],
         rebase: Rebase | None,
         timeout: float,
+        *,
+        finished: bool,
     ) -> None:
         self.manifest, self.finished = manifest, threading.Event()
         self.error: BaseException | None = None
         self.is_rebased = self.is_orphan = False
         self._to, self._log, self._channel = to, to.log, channel
         self._drafts, self._rebase, self._timeout = iter(drafts), rebase, timeout
+        self._copy = tuple(rebase.files) if rebase and finished else None
         self._spoiled = False
         # Not a daemon: a program that ends without `wait()` still gets its last version.
         self._thread = threading.Thread(target=self._run, name="torchdelta-write", daemon=False)
@@ -82,7 +89,9 @@ class Write:
             self.error.__cause__ = error.__cause__ or error
         else:
             if self._channel.team.is_hub:
-                self._to.tidying.after(self.manifest.key)
+                copying = self._rebase.start if self._rebase and self._copy is None else None
+                foothold = Foothold(self.manifest.number, copying)
+                self._to.cleanup.after(foothold, self.manifest.id, self._timeout / 2)
         finally:
             self._drafts = iter(())
             self.finished.set()
@@ -97,8 +106,7 @@ class Write:
             files = self._write_files()
         except Exception as error:
             cause = error
-        copy = tuple(self._rebase.files) if self._rebase else None
-        report = replace(self.manifest, files=files, foundation=copy).to_json()
+        report = replace(self.manifest, files=files, foundation=self._copy).to_json()
         report["error"] = cause and _sentence(cause)
         trouble, self.is_rebased, self.is_orphan = self._exchange("a commit", report, self._commit)
         if trouble:
@@ -169,14 +177,23 @@ class Write:
                 f"the ranks' shards of {min(odd)} overlap or leave a gap. Give FullSync the "
                 "`group` that the model is sharded over."
             )
-        if self._rebase:
-            copy: list[File] = [file for view in views for file in view.foundation or ()]
-            with suppress(CheckpointError):  # If anything was deleted, this stays a delta.
-                foundation = foundation_for(self._log, merged, copy, self._rebase.start)
-                paths = {file.path for file in foundation}
-                if paths == self._log.has_files(paths):
-                    return replace(merged, foundation=foundation)
+        if self._rebase and self._copy is not None:
+            copy = [file for view in views for file in view.foundation or ()]
+            return self._founded(merged, copy, self._rebase.start)
         return merged
+
+    def _founded(self, delta: Manifest, copy: list[File], start: int) -> Manifest:
+        """The delta as a base, or else as it is."""
+        try:
+            foundation = foundation_for(self._log, delta, copy, start)
+            paths = {file.path for file in foundation}
+            if lost := paths - self._log.has_files(paths):
+                raise CheckpointError(f"{min(lost)} was deleted.")
+            readable(base := replace(delta, foundation=foundation))
+        except CheckpointError as error:
+            logger.warning("A new base for %s failed, and is retried: %s", self._log, error)
+            return delta
+        return base
 
     def _discard_unless_committed(self) -> None:
         number, id = self.manifest.number, self.manifest.id

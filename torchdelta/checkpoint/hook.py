@@ -19,7 +19,7 @@ from torchdelta.checkpoint.gradients import Gradients
 from torchdelta.checkpoint.restoring import Restore
 from torchdelta.checkpoint.signals import SignalFlag
 from torchdelta.comm import Team
-from torchdelta.errors import Preempted
+from torchdelta.errors import CheckpointError, Preempted
 from torchdelta.pipeline import Boundary, Stage, controller_of, rng
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.position import Position
@@ -119,6 +119,8 @@ class DeltaCheckpointing(VersionHook):
         self._stage = self._stage or batches
         with self._together("restore()") as meeting:
             self._settle_or_warn()
+            if trouble := meeting.on_hub(self._recorder.finish_cleanup):
+                raise CheckpointError(trouble)
             log, team = SearchedLog(self._recorder.log), meeting.team
             restore = choose(
                 meeting, log, step, lambda n: self._prepare(log, n, team), fallback=fallback
@@ -152,7 +154,7 @@ class DeltaCheckpointing(VersionHook):
     def _preempt(self, meeting: Meeting, step: int) -> None:
         self._settle_or_warn()
         self._save(meeting, step)
-        self.wait()
+        self._settle()
         self._signal.clear()
         raise Preempted(step)
 
@@ -180,7 +182,7 @@ class DeltaCheckpointing(VersionHook):
     def _settle_or_warn(self) -> None:
         """For when what follows matters more than the write before it."""
         try:
-            self.wait()
+            self._settle()
         except Exception as error:
             if self._recorder.is_writing:
                 raise

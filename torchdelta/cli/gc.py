@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     log = terminal.open_log(options)
     retention = Retention(log)
-    garbage = retention.find(options.keep, by_writer=False)
+    garbage = retention.find(options.keep)
     files = [
         *map(manifest_name, garbage.versions),
         *garbage.drafts,

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from numbers import Real
 
 import torch
@@ -14,7 +14,14 @@ from torch import nn
 
 from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model
-from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, Unreachable, describe
+from torchdelta.errors import (
+    CheckpointError,
+    Misfit,
+    TorchDeltaError,
+    Unreachable,
+    describe,
+    unless_damaged,
+)
 from torchdelta.publish.gate import Gate
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
@@ -69,7 +76,7 @@ class Subscriber:
         if newest is None or self._is_current(newest):
             return 0.0
         for number in self._unserved(served, newest):
-            with suppress(CheckpointError):
+            with unless_damaged():
                 manifest = self._log.manifest(number)
                 if served and served.key == manifest.key:  # Only compacted.
                     return 0.0
@@ -185,7 +192,7 @@ class Subscriber:
         for number in log.newest_first():  # Retention may have raced us, so this looks afresh.
             if self._served and number <= self._served.number <= newest:
                 break
-            with suppress(CheckpointError):
+            with unless_damaged():
                 self._apply(log, number)
                 if number >= newest:
                     return
@@ -222,6 +229,6 @@ class Subscriber:
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:
-            with suppress(CheckpointError):  # A base may lead round the damage.
+            with unless_damaged():  # A base may lead round the damage.
                 return Chain(log, manifest, wanted=is_of_model, since=self._served.key)
         return Chain(log, manifest, wanted=is_of_model)

@@ -55,8 +55,11 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
         if isinstance(error, Exception) and not log.has(number):
             raise _deleted(log, number) from error
         raise
-    log.directory.commit(manifest_name(number), content, replace=True)
     try:
+        try:
+            log.directory.commit(manifest_name(number), content, replace=True)
+        except FileNotFoundError as error:  # Its draft, or the folder.
+            raise _deleted(log, number) from error
         _check_still_there(log, compacted)
     except Unreachable:
         raise

@@ -130,7 +130,7 @@ class VersionLog:
         try:
             content = self.directory.read(manifest_name(number), MAX_BYTES)
         except Exception as error:  # Each file system has types of its own.
-            raise _trouble(where, error) from error
+            raise _trouble(where, error, self.directory.is_local) from error
         manifest = Manifest.from_bytes(content, where)
         if manifest.number != number:
             raise CheckpointError(f"{where} is misplaced: it is version {manifest.number}.")
@@ -142,7 +142,7 @@ class VersionLog:
         try:
             return self.directory.load(file.path, file.nbytes, file.checksum if check else None)
         except Exception as error:
-            raise _trouble(where, error) from error
+            raise _trouble(where, error, self.directory.is_local) from error
 
     def refuse_damaged(self, files: list[File]) -> None:
         """Raises if one of the files is known to be damaged, to spare reading the others."""
@@ -273,13 +273,14 @@ def _folder(number: int) -> str:
     return f"{number:010d}"
 
 
-def _trouble(where: str, error: Exception) -> CheckpointError:
+def _trouble(where: str, error: Exception, is_local: bool) -> CheckpointError:
     """Only what is wrong with the file itself may send a reader to an older version."""
     if isinstance(error, Unreachable):
         return Unreachable(str(error))
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return CheckpointError(f"{where} is missing.")
-    is_unreadable = getattr(error, "errno", None) in (errno.EIO, errno.ELOOP, errno.ENAMETOOLONG)
+    # A bad sector. From s3fs, the same number stands for any error that it does not know.
+    is_unreadable = is_local and getattr(error, "errno", None) in (errno.EIO, errno.ELOOP)
     if isinstance(error, ValueError) or is_unreadable:
         return CheckpointError(f"{where} is damaged: {error}.")
     return Unreachable(f"{where} cannot be read: {error}. Check the store, and your access to it.")

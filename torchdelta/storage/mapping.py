@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import json
-import mmap
 import os
 
 import safetensors
@@ -14,6 +13,7 @@ import xxhash
 from torchdelta.errors import describe
 from torchdelta.storage.tensors import DTYPE_CODES, checked_spec
 
+_HASHED_AT_ONCE = 512 << 10
 _DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
@@ -41,10 +41,11 @@ def map_tensors(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
 
 
 def _checksum(path: str) -> str:
-    digest = xxhash.xxh3_64()
-    # Through a mapping of its own, so that the pages do not stay counted as ours.
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        digest.update(content)
+    # Read, not mapped: then a bad sector is an error, where a mapping would kill the process.
+    digest, block = xxhash.xxh3_64(), memoryview(bytearray(_HASHED_AT_ONCE))
+    with open(path, "rb", buffering=0) as file:
+        while size := file.readinto(block):
+            digest.update(block[:size])
     return digest.hexdigest()
 
 

@@ -7,13 +7,14 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from torchdelta.errors import PlanMismatchError, TorchDeltaError
+from torchdelta.errors import PlanMismatchError, TorchDeltaError, describe
 from torchdelta.storage import json_text
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.stores import open_directory
@@ -29,7 +30,7 @@ _MOST_LISTED = 8
 
 
 class PlanFileError(TorchDeltaError):
-    """A stored plan is damaged, renamed, unreadable or from a newer release."""
+    """A stored plan is damaged, renamed or from a newer release, or its store cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ class PlanStore:
                 f"{MAX_BYTES:,}. Store a digest in place of any bulky input."
             )
         name = _name(job, context)
-        self._directory.commit(name, content, replace=True)
+        with self._using(f"write {self._directory.path(name)}"):
+            self._directory.commit(name, content, replace=True)
         return name
 
     def load(self, job: str, context: Mapping[str, Any]) -> Any:
@@ -88,7 +90,8 @@ class PlanStore:
         """The sorted names of one job's plans, or of all. Opens none of them."""
         if job is not None:
             _checked_job(job)
-        matches = map(_NAME.fullmatch, self._directory.names())
+        with self._using(f"list {self._directory.root}"):
+            matches = map(_NAME.fullmatch, self._directory.names())
         return sorted(match[0] for match in matches if match and job in (None, match[1]))
 
     def read(self, name: str) -> StoredPlan:
@@ -96,20 +99,30 @@ class PlanStore:
         if not _NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a plan's name, which is <job>-<hash>.json.")
         path = self._directory.path(name)
-        try:
-            stored = _parse(self._directory.read(name, MAX_BYTES), path)
-        except OSError as error:
-            raise PlanFileError(
-                f"cannot read {path}: {error}. Check the name, and your access to the store."
-            ) from error
-        except ValueError as error:
-            raise PlanFileError(f"{path} is damaged: {error}. Delete it to plan again.") from error
+        with self._using(f"read {path}"):
+            try:
+                stored = _parse(self._directory.read(name, MAX_BYTES), path)
+            except ValueError as error:
+                raise PlanFileError(
+                    f"{path} is damaged: {error}. Delete it to plan again."
+                ) from error
         if stored.name != name:
             raise PlanFileError(
                 f"{path} was renamed: it holds the plan {stored.name}. "
                 "Give it that name back, or delete it to plan again."
             )
         return stored
+
+    @contextmanager
+    def _using(self, purpose: str) -> Iterator[None]:
+        try:
+            yield
+        except TorchDeltaError:
+            raise
+        except Exception as error:  # Each file system has types of its own.
+            raise PlanFileError(
+                f"cannot {purpose}: {describe(error)}. Check the name, and your access to it."
+            ) from error
 
     def _explain(self, job: str, context: dict[str, Any], names: list[str]) -> str:
         compared, faults = [], []

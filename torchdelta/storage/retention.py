@@ -22,13 +22,20 @@ class Garbage(NamedTuple):
     drafts: tuple[str, ...] = ()
 
 
+class Foothold(NamedTuple):
+    """What a writer builds on: its last commit, and the version after which its copy began."""
+
+    tip: int
+    copying: int | None = None
+
+
 class _Needs(NamedTuple):
     parent: int | None
     paths: frozenset[str]
 
 
 class _Vanished(Exception):
-    """Someone else deleted a version that was listed a moment ago."""
+    """Someone else deleted or compacted a version that was listed a moment ago."""
 
 
 class Retention:
@@ -36,27 +43,29 @@ class Retention:
         self._log = log
         self._needs: dict[int, _Needs] = {}
 
-    def find(self, keep: int | None, *, by_writer: bool) -> Garbage:
+    def find(self, keep: int | None, *, writer: Foothold | None = None) -> Garbage:
         """Anyone but the writer spares what it may be using, and also looks for crashes' litter."""
         while True:
             with suppress(_Vanished):
-                return self._find(keep, by_writer)
+                return self._find(keep, writer)
 
-    def _find(self, keep: int | None, by_writer: bool) -> Garbage:
-        log, folders = self._log, self._log.folders()
-        # The writer comes after every commit, and need not ask again after what it knows.
-        known = self._needs if by_writer else {}
+    def _find(self, keep: int | None, writer: Foothold | None) -> Garbage:
+        log, by_writer = self._log, writer is not None
+        # What came after the writer's tip may be a commit that it took for failed, and passed by.
+        folders = [number for number in log.folders() if not writer or number <= writer.tip]
+        known = self._needs if by_writer else {}  # It comes after each commit, so it asks little.
         committed = [number for number in folders if number in known or log.has(number)]
         if not committed:
             return Garbage([], {})
         listed = {} if by_writer else {number: log.our_files(number) for number in folders}
-        roots = committed[-keep:] if keep else committed
-        copying = None
-        if not by_writer:
+        roots = committed[-keep:] if keep else list(committed)
+        if writer:
+            copying = writer.copying
+        else:
             taken_over_at, tip = log.last_claim()
-            roots += [tip] if tip is not None and taken_over_at >= committed[-1] else []
+            roots += [tip] if tip and tip in committed and taken_over_at >= committed[-1] else []
             copying = self._copy_under_way(listed, committed, taken_over_at)
-            roots += [number for number in committed if copying and number >= copying]
+        roots += [number for number in committed if copying and number >= copying]
         needed = self._with_ancestors(roots, set(committed))
         named = frozenset().union(*(self._needs_of(number).paths for number in needed))
         files = {}
@@ -108,12 +117,23 @@ class Retention:
 
     def _with_ancestors(self, roots: Iterable[int], committed: set[int]) -> set[int]:
         needed: set[int] = set()
-        number: int | None
         for number in roots:
-            while number is not None and number in committed and number not in needed:
+            while number not in needed:
                 needed.add(number)
-                number = self._needs_of(number).parent
+                if (parent := self._needs_of(number).parent) is None:
+                    break
+                if parent not in committed:
+                    raise self._orphaned(number, parent)
+                number = parent
         return needed
+
+    def _orphaned(self, number: int, parent: int) -> Exception:
+        """Children are deleted first, so one that still needs a parent that has gone is broken."""
+        was_there = self._log.has(parent)
+        del self._needs[number]
+        if was_there or self._needs_of(number).parent is None:
+            return _Vanished()
+        return _refusal(f"{self._log.directory.path(manifest_name(parent))} is missing.")
 
     def _needs_of(self, number: int) -> _Needs:
         if number not in self._needs:
@@ -124,13 +144,17 @@ class Retention:
             except CheckpointError as error:
                 if not self._log.has(number):
                     raise _Vanished from error
-                raise CheckpointError(
-                    f"{error} Nothing is deleted, as that version may need it. Bring the file "
-                    "back from a copy, or keep fewer versions."
-                ) from error
+                raise _refusal(str(error)) from error
             parent = manifest.parent[0] if manifest.parent and manifest.kind == "delta" else None
             self._needs[number] = _Needs(parent, frozenset(f.path for f in manifest.all_files))
         return self._needs[number]
+
+
+def _refusal(damage: str) -> CheckpointError:
+    return CheckpointError(
+        f"{damage} Nothing is deleted, as older versions may be the only whole ones. Bring the "
+        "file back from a copy, or go on from a whole step and then keep fewer versions."
+    )
 
 
 def has_label(path: str, label: str) -> bool:

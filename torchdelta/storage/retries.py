@@ -24,7 +24,8 @@ _PASSING_ERRNOS = {
 }
 # By name, since each store's client has classes of its own.
 _PASSING_KINDS = ("Connection", "Timeout", "HTTPClient", "IncompleteRead", "Payload", "gaierror")
-_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+_PASSING_STATUSES = {408, 409, 429, 500, *range(502, 600)}
+_PASSING_CODES = ("Throttl", "SlowDown", "RequestTimeout")  # Some come with status 400.
 
 
 def patiently(work: Callable[[], T], what: str, seconds: float) -> T:
@@ -50,7 +51,9 @@ def may_pass(error: BaseException) -> bool:
     if isinstance(error, FileNotFoundError | FileExistsError | PermissionError):
         return False
     if status := _http_status(error) or _http_status(error.__cause__):
-        return status in _PASSING_STATUSES
+        return status in _PASSING_STATUSES or any(
+            c in f"{error}{error.__cause__}" for c in _PASSING_CODES
+        )
     if any(word in kind.__name__ for kind in type(error).__mro__ for word in _PASSING_KINDS):
         return True
     return isinstance(error, OSError) and error.errno in _PASSING_ERRNOS

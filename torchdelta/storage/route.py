@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from torchdelta.errors import CheckpointError
+from torchdelta.errors import CheckpointError, unless_damaged
 from torchdelta.storage.cover import not_covered
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest
@@ -57,7 +56,7 @@ class Route:
     def _short_cut(self, since: VersionKey) -> list[Manifest] | None:
         versions, crossed_base = [], False
         budget = sum(spec.nbytes for spec in self._manifest.tensors.values())
-        with suppress(CheckpointError):
+        with unless_damaged():
             for version in lineage(self._log, self._manifest):
                 versions.append(version)
                 if version.parent == since:

@@ -1,0 +1,150 @@
+"""A writer's short life, which SIGKILL ends at each change of the store in turn."""
+
+import itertools
+import json
+import os
+import re
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from test.support.models import Towers, assert_same, make_batch, train_step
+from test.support.ranks import KILLED, die, run_ranks, wait_until
+from test.support.runs import Run
+from test.support.streaming import copy_threads
+from torchdelta.capture import shares
+from torchdelta.cli import main
+from torchdelta.storage.log import VersionLog, manifest_name
+from torchdelta.storage.remote import RemoteDirectory
+
+ROWS, FILE_BYTES, LAST_STEP = 200, 12_000, 5
+
+# Step 1 is a base and 2 a delta. The copy for a new base follows step 3, and step 4 commits it
+# and deletes the old chain. Step 5 is compacted.
+SIGNS = {
+    "a base": "0000000001/.*(tables|moving)",
+    "a delta": "0000000002/.*rows",
+    "a rebase": "0000000003/.*copy",
+    "a clean-up": "remove .*0000000001/.*(tables|moving)",
+    "a compaction": "0000000005/.*compact",
+}
+
+
+def watch(path, at_each, patch):
+    """Calls `at_each` before each change under `path`, or for a write, halfway through it."""
+    turn = threading.RLock()
+
+    def watched(name, real):
+        def call(target, *args, **kwargs):
+            file = os.readlink(f"/proc/self/fd/{target}") if type(target) is int else str(target)
+            if not file.startswith(str(path)) or (name == "open" and not args[0] & os.O_CREAT):
+                return real(target, *args, **kwargs)
+            with turn:
+                done = real(target, args[0][: len(args[0]) // 2]) if name == "write" else 0
+                at_each(f"{name} {file}")
+                if name == "write":
+                    return done + real(target, args[0][done:])
+                return real(target, *args, **kwargs)
+
+        return call
+
+    for name in ("open", "write", "mkdir", "link", "replace", "remove", "rmdir"):
+        patch.setattr(os, name, watched(name, getattr(os, name)))
+
+
+def watch_requests(at_each):
+    """The same on an object store, where a change is whole or nothing."""
+    call, turn = RemoteDirectory._call, threading.Lock()
+
+    def watched(directory, verb, method, name, *args, **options):
+        if verb not in ("write", "delete"):
+            return call(directory, verb, method, name, *args, **options)
+        with turn:
+            at_each(f"{'remove' if verb == 'delete' else verb} {name}")
+            return call(directory, verb, method, name, *args, **options)
+
+    RemoteDirectory._call = watched
+
+
+def new_run(path, options=None):
+    torch.manual_seed(0)
+    return Run(path, Towers(rows=ROWS), keep=1, storage_options=options)
+
+
+def flags(options):
+    return ["--storage-options", json.dumps(options or {})]
+
+
+def train(run, model):
+    """The same batch on all ranks, so that one process can work out what any number reach."""
+    run.step += 1
+    train_step(model, run.optimizers, make_batch(run.step, size=19, rows=ROWS))
+
+
+def live_a_life(rank, path, options, notes, culprit=0, kill_at=None):
+    """Returns the operations, unless a rank is killed. `notes` gets each step confirmed."""
+    shares.FILE_BYTES, operations, run = FILE_BYTES, [], new_run(path, options)
+    model = nn.parallel.DistributedDataParallel(run.model) if dist.is_initialized() else run.model
+
+    def count(operation):
+        if (rank, len(operations)) == (culprit, kill_at):
+            die()
+        operations.append(operation)
+
+    watch_requests(count) if options else watch(path, count, pytest.MonkeyPatch())
+    with suppress(*([] if kill_at is None else [RuntimeError])):  # Ours, or DDP's, for a lost peer.
+        while run.step < LAST_STEP:
+            train(run, model)
+            run.save()
+            (notes / str(run.step)).touch()
+            wait_until(lambda: not copy_threads(), "the copy")
+        if rank == 0:
+            assert main(["compact", str(path), *flags(options)]) == 0
+    return operations, run.saved
+
+
+def assert_survives_every_crash(root, options, scratch, commands, size=1, culprit=0, stride=1):
+    def live(name, *fate):
+        notes = Path(tempfile.mkdtemp(dir=scratch))
+        outcome = run_ranks(size, live_a_life, f"{root}/{name}", options, notes, *fate)[culprit]
+        return outcome, max((int(file.name) for file in notes.iterdir()), default=0)
+
+    (operations, saved), _ = live("whole")
+    for work, sign in list(SIGNS.items())[: 3 if culprit else None]:  # The rest are rank 0's.
+        assert any(re.search(sign, operation) for operation in operations), work
+    for kill_at in itertools.count(stride // 2, stride):
+        outcome, confirmed = live(kill_at, culprit, kill_at)
+        if outcome != KILLED:
+            break
+        assert_recovers(f"{root}/{kill_at}", options, saved, confirmed, commands)
+    # Whichever rank comes first makes a folder.
+    assert kill_at >= sum(not operation.startswith("mkdir") for operation in operations)
+
+
+def assert_recovers(path, options, saved, confirmed, commands):
+    run = new_run(path, options)
+    run.step = step = run.checkpoints.restore() or 0
+    assert step >= confirmed
+    if step:
+        assert_same(run.state(), saved[step])
+    train(run, run.model)
+    run.save().checkpoints.close()
+    commands.json("gc", path, "--keep", 1, *flags(options))
+    assert commands.json("verify", path, *flags(options))["restorable"][-1] == step + 1
+    new_run(path, options).assert_restores(run.saved)
+    assert_no_litter(path, options)
+
+
+def assert_no_litter(path, options=None):
+    log, named = VersionLog(path, options), {"writer.json", "latest.json"}
+    for manifest in log.manifests():
+        named |= {manifest_name(manifest.number), *(file.path for file in manifest.all_files)}
+    names = log.directory.names
+    found = {f"{top}/{name}" for top in names() if top.isdigit() for name in names(top)}
+    assert found | {top for top in names() if not top.isdigit()} == named

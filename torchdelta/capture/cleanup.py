@@ -1,0 +1,72 @@
+"""Deleting after a commit, on a thread of its own, since that can take longer than writing."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from contextlib import suppress
+
+from torchdelta.errors import describe
+from torchdelta.storage.log import COMPACT, VersionLog
+from torchdelta.storage.retention import Foothold, Retention, has_label
+
+logger = logging.getLogger("torchdelta")
+
+_MOST_BEHIND = 16  # Commits. Then the writer waits, or a slow store would fill up.
+
+
+class Cleanup:
+    """One pass serves all the commits that came while the last was running.
+
+    Later commits need nothing that a pass deletes, since they build on its foothold.
+    """
+
+    def __init__(self, log: VersionLog, writer: str, keep: int | None) -> None:
+        self._log, self._writer, self._keep = log, writer, keep
+        self._retention, self._changed = Retention(log), threading.Condition()
+        self._commits: list[tuple[Foothold, str]] = []
+        self._is_running = False
+        self._thread: threading.Thread | None = None
+
+    def after(self, foothold: Foothold, id: str, timeout: float) -> None:
+        """`id` is that of the version just committed."""
+        with self._changed:
+            self._commits.append((foothold, id))
+            if not self._is_running:
+                thread = threading.Thread(target=self._run, name="torchdelta-cleanup", daemon=False)
+                with suppress(RuntimeError):  # No thread starts while the interpreter exits.
+                    thread.start()
+                    self._thread, self._is_running = thread, True
+            else:
+                self._changed.wait_for(lambda: len(self._commits) < _MOST_BEHIND, timeout)
+
+    def finish(self, timeout: float) -> bool:
+        """Whether it did in time."""
+        if thread := self._thread:
+            thread.join(timeout)
+        return not self._is_running
+
+    def _run(self) -> None:
+        while commits := self._take():
+            try:
+                self._clean_up(commits)
+            except Exception as error:
+                logger.warning("Old files in %s were not deleted: %s", self._log, describe(error))
+
+    def _take(self) -> list[tuple[Foothold, str]]:
+        with self._changed:
+            commits, self._commits = self._commits, []
+            self._is_running = bool(commits)
+            self._changed.notify_all()
+        return commits
+
+    def _clean_up(self, commits: list[tuple[Foothold, str]]) -> None:
+        for (number, _), id in commits:
+            # What a crashed writer left under this number can no longer be committed.
+            others = (path for path in self._log.our_files(number) if id not in path)
+            self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
+        if self._keep is not None:
+            garbage = self._retention.find(self._keep, writer=commits[-1][0])
+            if garbage.files:
+                self._log.check_claim(self._writer)  # Another may have gone back to one of them.
+            self._retention.delete(garbage)

@@ -90,15 +90,15 @@ def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, ca
         *("--start-method=fork", "--run-path", __file__, tmp_path),
     ]
     every_step = expected[0][2]
-    with replica_of(tmp_path / "served") as replica:
+    with replica_of(tmp_path / "served") as replica, open(tmp_path / "output", "w") as output:
         done = subprocess.run(
             [sys.executable, "-c", TORCHRUN, *arguments],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"OMP_NUM_THREADS": "1"},
-            capture_output=True,
-            text=True,
+            stdout=output,
+            stderr=output,
         )
-        assert done.returncode == 0, done.stderr[-5000:]
+        assert done.returncode == 0, (tmp_path / "output").read_text()[-20_000:]
         replica.wait_for(*max(every_step))
     kills = [file.read_text() for file in tmp_path.glob("kill-*")]
     assert len(kills) == KILLS

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torchdelta.errors import PeerFailedError, RankError, SyncTimeoutError, name_ranks
 
+_NO_PASS = -1
 _ERROR_GRACE = 0.5  # Seconds for other ranks to meet the same error, and so keep their own.
 _LATEST_WARNING = 60.0
 
@@ -101,12 +102,13 @@ class Referee:
     def rule(self, reports: Sequence[Report], now: float) -> Ruling:
         self._reports, self._warning = dict(zip(self._ranks, reports, strict=True)), None
         fault = self._open_pass()
+        number = _NO_PASS if fault else self._number  # Or it would clear a batch of a rank behind.
         if not fault:
             self._clear(now)
             fault = self._farewell() or self._time_waits(now)
         self._last_round = now
         outcome = self._dry, self._source_fault, fault, self._warning
-        return Ruling(self._number, self._cleared, *outcome, any(r.paused for r in reports))
+        return Ruling(number, self._cleared, *outcome, any(r.paused for r in reports))
 
     @property
     def _is_over(self) -> bool:

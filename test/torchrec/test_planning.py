@@ -169,7 +169,7 @@ def scenarios(rank, folder):
         ("ValueError", "rank 1 passed another job name"),
         ("ValueError", "job's name"),
         ("ValueError", "`topology` has 4 ranks"),
-        ("TorchDeltaError", "NotADirectoryError"),
+        ("PlanFileError", "NotADirectoryError"),
         ("PlanFileError", "damaged"),
     ]
     for (kind, text), (wanted, reason) in zip(errors, expected, strict=True):

@@ -8,18 +8,17 @@ import shutil
 import tempfile
 import threading
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch import nn
 
 import torchdelta as td
 from test.support.loops import resources
-from test.support.models import Towers, assert_same, make_batches, train_step
+from test.support.models import Towers, assert_same
 from test.support.ranks import KILLED, die, run_ranks
-from test.support.runs import Run
+from test.support.runs import Run, train_through_failed_writes
 from torchdelta.capture import shares
 from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
@@ -32,20 +31,14 @@ def steps(path):
 
 
 def disk_fills(rank, path, culprit):
-    run, errors = Run(path), []
-    model = nn.parallel.DistributedDataParallel(run.model) if dist.is_initialized() else run.model
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with td.FullSync(make_batches(6, rank), hooks=[run.checkpoints]) as batches:
-        while batches.epoch == 0:
-            try:
-                for batch in batches:
-                    train_step(model, run.optimizers, batch)
-                    run.saved[batches.step] = run.state()
-                    if (rank, batches.step) == (culprit, 2):
-                        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limit[1]))
-            except td.CheckpointError as error:
-                resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-                errors.append((batches.step, str(error)))
+    run, limit = Run(path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    set_limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE)
+
+    def fill_up(step):
+        if (rank, step) == (culprit, 2):
+            set_limit((100, limit[1]))
+
+    errors = train_through_failed_writes(run, rank, fill_up, partial(set_limit, limit))
     assert steps(path) == [1, 4, 5, 6]
     Run(path).assert_restores({step: run.saved[step] for step in steps(path)})
     return errors

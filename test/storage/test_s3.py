@@ -20,7 +20,7 @@ from test.support.docs import blocks_of, setting
 from test.support.keyed import Mixed, MixedRun, answers, fill
 from test.support.models import Towers, assert_same, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
-from test.support.runs import Run
+from test.support.runs import Run, train_through_failed_writes
 from test.support.s3 import Relay, Server, options_for
 from test.support.serving import Commands, Publishing
 from test.support.streaming import FILE_BYTES
@@ -222,8 +222,7 @@ def test_an_outage_is_not_taken_for_damage(server, relay, url, capsys, fault):
 
 
 def through_an_outage(rank, url, options, pipe):
-    run, errors = Run(url, storage_options={**options, "retry_seconds": 0.3}), []
-    model = nn.parallel.DistributedDataParallel(run.model)
+    run = Run(url, storage_options={**options, "retry_seconds": 0.3})
 
     def have_the_store(what):
         if rank == 0:
@@ -231,21 +230,15 @@ def through_an_outage(rank, url, options, pipe):
             assert pipe.poll(120) and pipe.recv()
         dist.barrier()
 
-    with td.FullSync(make_batches(6, rank), hooks=[run.checkpoints]) as batches:
-        while batches.epoch == 0:
-            try:
-                for batch in batches:
-                    train_step(model, run.optimizers, batch)
-                    run.saved[batches.step] = run.state()
-                    if batches.step == 2:
-                        run.checkpoints.wait()
-                        have_the_store("stop")
-            except td.CheckpointError as error:
-                errors.append(str(error))
-                have_the_store("start")
-    assert steps(url, options) == [1, 4, 5, 6]
+    def stop(step):
+        if step == 2:
+            run.checkpoints.wait()
+            have_the_store("stop")
+
+    errors = train_through_failed_writes(run, rank, stop, partial(have_the_store, "start"))
+    assert (found := steps(url, options)) == [1, 4, 5, 6], (found, errors)
     Run(url, storage_options=options).assert_restores({n: run.saved[n] for n in (1, 4, 5, 6)})
-    return errors
+    return [text for _, text in errors]
 
 
 def test_a_server_that_stops_and_comes_back(server, relay, url):

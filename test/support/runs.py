@@ -1,9 +1,11 @@
 """A single-process run that keeps a live copy of every step that it saves."""
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import torchdelta as td
-from test.support.models import Towers, assert_same, make_batch, snapshot, train_step
+from test.support.models import Towers, assert_same, make_batch, make_batches, snapshot, train_step
 
 
 def adagrad(model):
@@ -61,3 +63,19 @@ def flip_bit(file, at=-5):
     content = bytearray(file.read_bytes())
     content[at] ^= 1
     file.write_bytes(content)
+
+
+def train_through_failed_writes(run, rank, after_step, after_error):
+    """Six steps with a checkpoint at each. Returns the step and text of each error."""
+    model, errors = DistributedDataParallel(run.model) if dist.is_initialized() else run.model, []
+    with td.FullSync(make_batches(6, rank), hooks=[run.checkpoints]) as batches:
+        while batches.epoch == 0:
+            try:
+                for batch in batches:
+                    train_step(model, run.optimizers, batch)
+                    run.saved[batches.step] = run.state()
+                    after_step(batches.step)
+            except td.CheckpointError as error:
+                after_error()
+                errors.append((batches.step, str(error)))
+    return errors

@@ -37,7 +37,7 @@ class Rebase:
         self._log, self._rank = log, rank
         self._cancelled = False
         self._thread = threading.Thread(
-            target=self._run, args=(after, drafts), name="torchdelta-rebase", daemon=False
+            target=self._run, args=(drafts,), name="torchdelta-rebase", daemon=False
         )
         self._thread.start()
 
@@ -52,7 +52,8 @@ class Rebase:
         if not self._thread.is_alive():
             self._discard()
 
-    def _run(self, after: Write, drafts: Iterator[Draft]) -> None:
+    def _run(self, drafts: Iterator[Draft]) -> None:
+        after = self._after
         try:
             after.finished.wait()
             # At the interpreter's exit the main thread has ended, and waits for this one.

@@ -204,7 +204,8 @@ class Recorder:
         sizes = Sizes(*meeting.agree(plan.sizes, Sizes.total))
         if self.tip is None:  # This one stalls anyway, and the next will have about as many rows.
             self._arena.prepare(Plan(entries, rows, set(rows), team).patch_bytes)
-        if self.tip is None or not sizes.patched_tensors:
+            return plan, Growth(), False
+        if not sizes.patched_tensors:
             return Plan(entries, rows, set(), team), Growth(), False
         growth = self.tip.growth.after(sizes)
         if sizes.patched_tensors > shares.FILE_BYTES * team.size:
@@ -212,9 +213,8 @@ class Recorder:
             lead = most if self._lead is None else min(most, self._lead + sizes.patches)
             is_due = growth.calls_for_a_base(sizes.model, has_keep=has_keep, lead=lead)
             return plan, growth, is_due and self._rebase is None
-        if growth.calls_for_a_base(
-            sizes.model, has_keep=has_keep
-        ):  # Small enough to gather at once.
+        # Small enough to gather at once.
+        if growth.calls_for_a_base(sizes.model, has_keep=has_keep):
             return Plan(entries, rows, set(), team), Growth(), False
         return plan, growth, False
 

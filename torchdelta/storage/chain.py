@@ -202,11 +202,9 @@ class Chain:
 
     def _pour(self, layer: Layer, sink: Sink) -> None:
         assert layer.ids is not None
+        dtype = self.specs[layer.piece.tensor].dtype
         for start in range(0, len(layer.ids), _WRITTEN_AT_ONCE):
-            some, dtype = (
-                slice(start, start + _WRITTEN_AT_ONCE),
-                self.specs[layer.piece.tensor].dtype,
-            )
+            some = slice(start, start + _WRITTEN_AT_ONCE)
             sink.write(layer.ids[some], layer.codec.decode(layer.rows(some), dtype))
 
     def _checked_layers(self, index: int) -> list[Layer] | None:

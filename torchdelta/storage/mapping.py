@@ -28,10 +28,8 @@ def map_tensors(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
     if checksum is not None and checksum != _checksum(path):
         raise ValueError("its checksum does not match")
     try:
-        with (
-            safetensors.safe_open(path, "numpy"),
-            open(path, "rb") as file,
-        ):  # It checks the header.
+        # The library checks the header.
+        with safetensors.safe_open(path, "numpy"), open(path, "rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data = content[file.tell() :]
         header.pop("__metadata__", None)

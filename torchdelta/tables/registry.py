@@ -18,6 +18,7 @@ _ADAPTERS = [
     ("torchdelta.embeddings", "torchdelta.tables.keyed", "ZchAdapter"),
     ("torchdelta.embeddings", "torchdelta.tables.keyed", "KVAdapter"),
     ("torchrec", "torchdelta.torchrec.tables", "CollectionTable"),
+    ("torchrec", "torchdelta.torchrec.tables", "FusedTable"),
     ("torchrec", "torchdelta.torchrec.tables", "ShardedTable"),
     ("torchrec", "torchdelta.torchrec.collisions", "CollisionTable"),
     ("torchrec", "torchdelta.torchrec.collisions", "ShardedCollisionTable"),

@@ -42,13 +42,10 @@ class CollectionTable(TorchTable):
 
     @classmethod
     def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, (EmbeddingBagCollection, EmbeddingCollection, *_FUSED))
+        return isinstance(module, EmbeddingBagCollection | EmbeddingCollection)
 
     @classmethod
     def within(cls, module: Any) -> Iterator[Table]:
-        if isinstance(module, _FUSED):
-            yield from FusedTable.within(module)
-            return
         is_bag = isinstance(module, EmbeddingBagCollection)
         for config in module.embedding_bag_configs() if is_bag else module.embedding_configs():
             if TorchTable.adapts(getattr(module, _folder(module))[config.name]):

@@ -27,7 +27,7 @@ from test.support.streaming import FILE_BYTES
 from torchdelta.capture import shares
 from torchdelta.storage import remote, retention
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.stores import open_directory
+from torchdelta.storage.stores import RETRY_SECONDS, open_directory
 
 pytestmark = pytest.mark.xdist_group("s3")  # So that one server does for all.
 
@@ -222,9 +222,12 @@ def test_an_outage_is_not_taken_for_damage(server, relay, url, capsys, fault):
 
 
 def through_an_outage(rank, url, options, pipe):
-    run = Run(url, storage_options={**options, "retry_seconds": 0.3})
+    run = Run(url, storage_options=options)
+    directory = run.checkpoints._recorder.log.directory
 
     def have_the_store(what):
+        # Impatient only in the outage: a server that has just started can stall for 15 s.
+        directory._retry_seconds = 0.3 if what == "stop" else RETRY_SECONDS
         if rank == 0:
             pipe.send(what)
             assert pipe.poll(120) and pipe.recv()

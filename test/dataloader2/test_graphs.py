@@ -17,6 +17,7 @@ from torchdata.dataloader2 import (
 from torchdata.datapipes.iter import IterableWrapper
 
 import torchdelta as td
+from test.support.api import assert_keeps_released_api
 from test.support.docs import blocks_of, setting
 from test.support.loops import Loop, boom, helper_threads
 from test.support.models import Towers
@@ -284,3 +285,7 @@ def run_the_page(_, folder):
 
 def test_the_manuals_code(tmp_path):
     run_ranks(1, run_the_page, tmp_path)
+
+
+def test_what_was_released_can_still_be_called():
+    assert_keeps_released_api("torchdelta.dataloader2")

@@ -7,6 +7,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.train_pipeline import TrainPipelineBase
 
 import torchdelta as td
+from test.support.api import assert_keeps_released_api
 from test.support.docs import ROOT, blocks_of, setting
 from test.support.ranks import run_ranks, torchrun
 from test.torchrec.models import Setup
@@ -46,3 +47,7 @@ def run_the_page(_, folder):
 
 def test_the_manuals_code(tmp_path):
     run_ranks(1, run_the_page, tmp_path)
+
+
+def test_what_was_released_can_still_be_called():
+    assert_keeps_released_api("torchdelta.torchrec")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -43,7 +42,15 @@ class CheckpointError(TorchDeltaError):
     """A version, checkpointed or published, cannot be written, read or applied."""
 
 
-class Misfit(CheckpointError):
+class Unusable(CheckpointError):
+    """The fault is in one version, so another may do."""
+
+
+class Damaged(Unusable):
+    """A version's files are missing, or not as they were written. An older one is tried."""
+
+
+class Misfit(Unusable):
     """A version is whole, but is for another model or a newer release. No older one is tried."""
 
 
@@ -55,6 +62,10 @@ class PlanMismatchError(TorchDeltaError):
     """A job has stored sharding plans, but only for other inputs."""
 
 
+class PlanFileError(TorchDeltaError):
+    """A stored plan is damaged, renamed or from a newer release, or its store cannot be used."""
+
+
 class Preempted(TorchDeltaError):
     """A signal stopped the run, after `step` was checkpointed on all ranks."""
 
@@ -64,17 +75,6 @@ class Preempted(TorchDeltaError):
 
     def __str__(self) -> str:
         return f"a signal stopped the run. Step {self.step:,} is saved: restart to go on from it."
-
-
-@contextmanager
-def unless_damaged() -> Iterator[None]:
-    """Gives a block up quietly at a version that cannot be used, but not at an outage."""
-    try:
-        yield
-    except Unreachable:
-        raise
-    except CheckpointError:
-        pass
 
 
 def describe(error: BaseException) -> str:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchdelta.errors import PlanMismatchError
+from torchdelta.errors import PlanFileError, PlanMismatchError
 from torchdelta.storage import plan_store
-from torchdelta.storage.plan_store import PlanFileError, PlanStore
+from torchdelta.storage.plan_store import PlanStore
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "plans-1"
 CONTEXT = {"batch_size": 512, "topology": {"world_size": 2, "device": "cpu"}}

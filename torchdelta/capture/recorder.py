@@ -241,7 +241,7 @@ class Recorder:
     def _claim(self, meeting: Meeting) -> int | None:
         """Takes the log over. Returns the number of the version to build on, if it is there."""
 
-        def claim() -> tuple[int, int | None] | str:
+        def claim() -> tuple[int, int | None]:
             try:
                 newest = next(self.log.newest_first(), 0)
                 tip = self.tip.manifest.number if self.tip else None
@@ -250,13 +250,13 @@ class Recorder:
                 self.log.claim(self._to.writer, newest, tip)
                 # Until now the writer before us may have been deleting old versions.
                 return newest, tip if tip and self.log.has(tip) else None
-            except CheckpointError as error:
-                return str(error)
+            except CheckpointError:
+                raise
             except Exception as error:  # Each file system has types of its own.
-                return f"cannot write to {self.log}: {describe(error)}. Check the path and access."
+                raise CheckpointError(
+                    f"cannot write to {self.log}: {describe(error)}. Check the path and access."
+                ) from error
 
-        if isinstance(outcome := meeting.on_hub(claim), str):
-            raise CheckpointError(outcome)
-        newest, tip = outcome
+        newest, tip = meeting.try_on_hub(claim)
         self._next_number, self.tip = newest + 1, self.tip if tip else None
         return tip

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from torchdelta.errors import CheckpointError, Misfit, Unreachable
+from torchdelta.errors import CheckpointError, Damaged, Unusable
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.log import VersionLog
 
 logger = logging.getLogger("torchdelta")
 
 T = TypeVar("T")
+
+
+class _Trouble(NamedTuple):
+    text: str
+    is_unusable: bool
+    is_damaged: bool
 
 
 def choose(
@@ -30,13 +37,14 @@ def choose(
     """
     candidates = _candidates(log, step)
     damage = None
-    while (found := _on_hub(meeting, lambda: next(candidates, None))) is not None:
+    while (found := meeting.try_on_hub(lambda: next(candidates, None))) is not None:
         number, found_step = found
-        prepared, trouble, kind = _prepare_on_all(meeting, lambda: prepare(number))  # noqa: B023
-        if kind == Unreachable.__name__ or (kind == Misfit.__name__ and not damage):
-            raise CheckpointError(trouble)
+        prepared, trouble = _prepare_on_all(meeting, partial(prepare, number))
         if trouble:
-            damage = damage or trouble
+            # Only damage starts a search, but one that is under way passes misfits too.
+            if not (trouble.is_unusable if damage else trouble.is_damaged):
+                raise CheckpointError(trouble.text)
+            damage = damage or trouble.text
         elif damage is None:
             return prepared
         elif fallback:
@@ -63,9 +71,7 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
     for number in log.newest_first():
         try:
             its_step = log.manifest(number).step
-        except Unreachable:
-            raise
-        except CheckpointError as error:
+        except Unusable as error:
             if not found:
                 logger.warning("%s It is passed over in the search for step %s.", error, step)
                 continue
@@ -83,24 +89,12 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
         raise CheckpointError(f"{log} has no version at step {step}. {have}")
 
 
-def _on_hub(meeting: Meeting, work: Callable[[], Any]) -> Any:
-    def attempt() -> tuple[Any, str | None]:
-        try:
-            return work(), None
-        except CheckpointError as error:
-            return None, str(error)
-
-    result, trouble = meeting.on_hub(attempt)
-    if trouble:
-        raise CheckpointError(trouble)
-    return result
-
-
-def _prepare_on_all(meeting: Meeting, prepare: Callable[[], T]) -> tuple[T | None, str, str]:
-    prepared, report = None, None
+def _prepare_on_all(meeting: Meeting, prepare: Callable[[], T]) -> tuple[T | None, _Trouble | None]:
+    """This rank's result, and the trouble of the first rank that had any."""
+    prepared, own = None, None
     try:
         prepared = prepare()
     except CheckpointError as error:
-        report = [str(error), type(error).__name__]
-    trouble, kind = meeting.agree(report, lambda all: next(filter(None, all), ["", ""]))
-    return prepared, trouble, kind
+        own = _Trouble(str(error), isinstance(error, Unusable), isinstance(error, Damaged))
+    first = meeting.agree(own, lambda all: next(filter(None, all), None))
+    return prepared, first and _Trouble(*first)

@@ -7,8 +7,8 @@ import json
 from typing import Any
 
 from torchdelta.cli.terminal import add_storage_options
-from torchdelta.errors import TorchDeltaError
-from torchdelta.storage.plan_store import PlanFileError, PlanStore, differences
+from torchdelta.errors import PlanFileError, TorchDeltaError
+from torchdelta.storage.plan_store import PlanStore, differences
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

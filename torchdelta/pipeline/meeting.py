@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from torchdelta.comm import Channel, Decide, Team
-from torchdelta.errors import PeerFailedError, SyncTimeoutError
+from torchdelta.errors import CheckpointError, PeerFailedError, SyncTimeoutError
 
 _KNOWN_TO_PEERS = "_known_to_peers"  # Marks an error, so that an outer meeting does not retell it.
 
@@ -46,6 +46,20 @@ class Meeting:
     def on_hub(self, work: Callable[[], Any]) -> Any:
         """Runs `work` on the hub alone once all ranks are here, and gives each its result."""
         return self.agree(None, lambda _: work())
+
+    def try_on_hub(self, work: Callable[[], Any]) -> Any:
+        """As `on_hub`, but a CheckpointError is no rank's fault, so all raise it alike."""
+
+        def attempt() -> tuple[Any, str | None]:
+            try:
+                return work(), None
+            except CheckpointError as error:
+                return None, str(error)
+
+        result, trouble = self.on_hub(attempt)
+        if trouble:
+            raise CheckpointError(trouble)
+        return result
 
     def __enter__(self) -> Meeting:
         return self

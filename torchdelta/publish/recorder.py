@@ -9,7 +9,7 @@ from torchdelta.capture.comparing import rows_unlike
 from torchdelta.capture.inventory import Entry
 from torchdelta.capture.plan import Growth, Tip
 from torchdelta.capture.recorder import PUBLISH, Recorder
-from torchdelta.errors import CheckpointError, Misfit, Unreachable
+from torchdelta.errors import CheckpointError, Damaged
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.codecs import can_encode
@@ -45,9 +45,7 @@ class PublishRecorder(Recorder):
     def _join(self, newest: int) -> int | None:
         try:
             manifest = self.log.manifest(newest)
-        except (Misfit, Unreachable):
-            raise
-        except CheckpointError as error:
+        except Damaged as error:
             logger.warning("%s Publishing starts again from a base.", error)
             return None
         self._check_purpose(manifest)
@@ -55,7 +53,7 @@ class PublishRecorder(Recorder):
 
     def _claim(self, meeting: Meeting) -> int | None:
         if (number := super()._claim(meeting)) is not None:
-            stored = meeting.on_hub(lambda: self.log.manifest(number).to_json())
+            stored = meeting.try_on_hub(lambda: self.log.manifest(number).to_json())
             self.tip, self._inherited = Tip(Manifest.from_json(stored), Growth()), number
         return number
 

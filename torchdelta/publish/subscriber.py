@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Real
 
 import torch
@@ -16,11 +16,11 @@ from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model
 from torchdelta.errors import (
     CheckpointError,
+    Damaged,
     Misfit,
     TorchDeltaError,
-    Unreachable,
+    Unusable,
     describe,
-    unless_damaged,
 )
 from torchdelta.publish.gate import Gate
 from torchdelta.storage.chain import Chain
@@ -76,7 +76,7 @@ class Subscriber:
         if newest is None or self._is_current(newest):
             return 0.0
         for number in self._unserved(served, newest):
-            with unless_damaged():
+            with suppress(Unusable):
                 manifest = self._log.manifest(number)
                 if served and served.key == manifest.key:  # Only compacted.
                     return 0.0
@@ -185,14 +185,12 @@ class Subscriber:
         log = SearchedLog(self._log)
         try:
             return self._apply(log, newest)
-        except (Misfit, Unreachable):
-            raise
-        except CheckpointError as error:
+        except Damaged as error:
             trouble = error
         for number in log.newest_first():  # Retention may have raced us, so this looks afresh.
             if self._served and number <= self._served.number <= newest:
                 break
-            with unless_damaged():
+            with suppress(Unusable):
                 self._apply(log, number)
                 if number >= newest:
                     return
@@ -229,6 +227,6 @@ class Subscriber:
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:
-            with unless_damaged():  # A base may lead round the damage.
+            with suppress(Unusable):  # A base may lead round the damage.
                 return Chain(log, manifest, wanted=is_of_model, since=self._served.key)
         return Chain(log, manifest, wanted=is_of_model)

@@ -67,7 +67,7 @@ class Chain:
         log.refuse_damaged(self.route.files)
         own = [file for file in manifest.files if file.state_of == rank]
         if not own:
-            raise self.route.unusable(f"it has no state for rank {rank}")
+            raise self.route.damaged(f"it has no state for rank {rank}")
         self._own = log.load(own[0])
         self._held: list[list[Layer] | None] = []
         self._id_spans: dict[tuple[int, str], tuple[int, int]] = {}
@@ -105,7 +105,7 @@ class Chain:
             raise
         except Exception as error:
             cause = describe(error).partition("\n")[0]
-            raise self.route.unusable(f"its state is malformed ({cause:.200}){outcome}") from error
+            raise self.route.damaged(f"its state is malformed ({cause:.200}){outcome}") from error
 
     def decode_ahead(self, room: torch.Tensor) -> None:
         """Decodes into `decoded_bytes` of `room`, so that `fill` only copies and reads no file."""
@@ -212,7 +212,7 @@ class Chain:
         entries = self.log.load(file)
         for piece in file.pieces:
             if not fits(piece, entries, self.manifest):
-                raise self.route.unusable(f"{file.path} does not fit {piece.tensor}")
+                raise self.route.damaged(f"{file.path} does not fit {piece.tensor}")
             if piece.ids and len(ids := entries[piece.ids]):
                 self._id_spans[index, piece.ids] = int(ids[0]), int(ids[-1])
         if not self._is_pinned:

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchdelta.errors import CheckpointError, Unreachable
+from torchdelta.errors import Damaged, Unreachable
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.layers import Layer
 from torchdelta.storage.log import COMPACT, VersionLog, manifest_name, readable
@@ -61,9 +61,7 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
         except FileNotFoundError as error:  # Its draft, or the folder.
             raise _deleted(log, number) from error
         _check_still_there(log, compacted)
-    except Unreachable:
-        raise
-    except CheckpointError:
+    except Damaged:
         log.directory.remove([manifest_name(number)])  # We brought back what was being deleted.
         discard()
         raise
@@ -83,7 +81,7 @@ def _check_still_there(log: VersionLog, manifest: Manifest) -> None:
         raise _deleted(log, manifest.number)
 
 
-def _deleted(log: VersionLog, number: int) -> CheckpointError:
-    return CheckpointError(
+def _deleted(log: VersionLog, number: int) -> Damaged:
+    return Damaged(
         f"version {number} was deleted from {log} during its compaction. Compact a newer one."
     )

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchdelta.errors import CheckpointError, Misfit, Unreachable
+from torchdelta.errors import CheckpointError, Damaged, Unreachable
 from torchdelta.storage import json_text
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.manifest import FORMAT, MAX_BYTES, File, Manifest
@@ -119,9 +119,7 @@ class VersionLog:
             if self.has(number):
                 try:
                     yield self.manifest(number)
-                except (Misfit, Unreachable):
-                    raise
-                except CheckpointError as error:
+                except Damaged as error:
                     if self.has(number):
                         logger.warning("%s That version is left out.", error)
 
@@ -133,7 +131,7 @@ class VersionLog:
             raise _trouble(where, error, self.directory.is_local) from error
         manifest = Manifest.from_bytes(content, where)
         if manifest.number != number:
-            raise CheckpointError(f"{where} is misplaced: it is version {manifest.number}.")
+            raise Damaged(f"{where} is misplaced: it is version {manifest.number}.")
         return manifest
 
     def load(self, file: File, *, check: bool = True) -> dict[str, torch.Tensor]:
@@ -232,7 +230,7 @@ class SearchedLog(VersionLog):
     def __init__(self, log: VersionLog) -> None:
         self.directory = log.directory
         self._manifests: dict[int, Manifest] = {}
-        self._damage: dict[str, CheckpointError] = {}
+        self._damage: dict[str, Damaged] = {}
 
     def manifest(self, number: int) -> Manifest:
         if number not in self._manifests:
@@ -243,9 +241,7 @@ class SearchedLog(VersionLog):
         if file.path not in self._damage:
             try:
                 return super().load(file, check=check)
-            except Unreachable:
-                raise
-            except CheckpointError as error:
+            except Damaged as error:
                 self._damage[file.path] = error
         raise self._damage[file.path].with_traceback(None)
 
@@ -278,9 +274,9 @@ def _trouble(where: str, error: Exception, is_local: bool) -> CheckpointError:
     if isinstance(error, Unreachable):
         return Unreachable(str(error))
     if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return CheckpointError(f"{where} is missing.")
+        return Damaged(f"{where} is missing.")
     # A bad sector. From s3fs, the same number stands for any error that it does not know.
     is_unreadable = is_local and getattr(error, "errno", None) in (errno.EIO, errno.ELOOP)
     if isinstance(error, ValueError) or is_unreadable:
-        return CheckpointError(f"{where} is damaged: {error}.")
+        return Damaged(f"{where} is damaged: {error}.")
     return Unreachable(f"{where} cannot be read: {error}. Check the store, and your access to it.")

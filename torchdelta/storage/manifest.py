@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from torchdelta.errors import CheckpointError, Misfit
+from torchdelta.errors import Damaged, Misfit
 from torchdelta.storage import json_text
 from torchdelta.storage.codecs import CODECS, LOSSLESS, Codec, can_encode
 from torchdelta.storage.tensors import DTYPES, Shard, Spec, checked_spec, dtype_name
@@ -173,7 +173,7 @@ class Manifest:
             is_sealed = seal and seal[1].decode() == xxhash.xxh3_64_hexdigest(content[seal.end() :])
             if _count(data["format"]) > FORMAT:
                 # Unsealed, the number itself may be the damage, and an older step may still do.
-                raise (Misfit if is_sealed else CheckpointError)(
+                raise (Misfit if is_sealed else Damaged)(
                     f"{where} has format {data['format']}, and this release reads up to {FORMAT}. "
                     f"Upgrade torchdelta{'' if is_sealed else ', or else that file is damaged'}."
                 )
@@ -181,7 +181,7 @@ class Manifest:
                 raise ValueError("its checksum does not match")
             return cls.from_json(data)._checked()
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise CheckpointError(f"{where} is damaged: {error}.") from error
+            raise Damaged(f"{where} is damaged: {error}.") from error
 
     def _describe(self, name: str) -> dict[str, Any]:
         dtype, shape = self.tensors[name]

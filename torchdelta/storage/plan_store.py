@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from torchdelta.errors import PlanMismatchError, TorchDeltaError, describe
+from torchdelta.errors import PlanFileError, PlanMismatchError, TorchDeltaError, describe
 from torchdelta.storage import json_text
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.stores import open_directory
@@ -27,10 +27,6 @@ _JOB = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _NAME = re.compile(rf"({_JOB.pattern})-[0-9a-f]{{16}}\.json", re.ASCII)
 _FIELDS = {"format": int, "checksum": str, "job": str, "context": dict, "plan": object}
 _MOST_LISTED = 8
-
-
-class PlanFileError(TorchDeltaError):
-    """A stored plan is damaged, renamed or from a newer release, or its store cannot be used."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import filterfalse
 from typing import NamedTuple
 
-from torchdelta.errors import CheckpointError, Unreachable
+from torchdelta.errors import CheckpointError, Unusable
 from torchdelta.storage.log import COMPACT, COPY, VersionLog, manifest_name
 
 _ABANDONED_AFTER = 24 * 3600  # Seconds. Whoever wrote a file so long ago will not name it now.
@@ -139,9 +139,7 @@ class Retention:
         if number not in self._needs:
             try:
                 manifest = self._log.manifest(number)
-            except Unreachable:
-                raise
-            except CheckpointError as error:
+            except Unusable as error:
                 if not self._log.has(number):
                     raise _Vanished from error
                 raise _refusal(str(error)) from error

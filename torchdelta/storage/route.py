@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from torchdelta.errors import CheckpointError, unless_damaged
+from torchdelta.errors import Damaged, Unusable
 from torchdelta.storage.cover import not_covered
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest
@@ -43,20 +44,18 @@ class Route:
                 break
             self.depth += 1
         if self._unfinished and not short_cut:
-            raise self.unusable(f"no version holds the whole of {min(self._unfinished)}")
+            raise self.damaged(f"no version holds the whole of {min(self._unfinished)}")
         if len({file.path for file in self.files}) < len(self.files):
-            raise self.unusable("its versions list one file twice")
+            raise self.damaged("its versions list one file twice")
         self.files.reverse()
 
-    def unusable(self, reason: str) -> CheckpointError:
-        return CheckpointError(
-            f"version {self._manifest.number} in {self._log} cannot be used: {reason}."
-        )
+    def damaged(self, reason: str) -> Damaged:
+        return Damaged(f"version {self._manifest.number} in {self._log} cannot be used: {reason}.")
 
     def _short_cut(self, since: VersionKey) -> list[Manifest] | None:
         versions, crossed_base = [], False
         budget = sum(spec.nbytes for spec in self._manifest.tensors.values())
-        with unless_damaged():
+        with suppress(Unusable):
             for version in lineage(self._log, self._manifest):
                 versions.append(version)
                 if version.parent == since:
@@ -71,7 +70,7 @@ class Route:
         own = self._manifest
         for name in self._unfinished:
             if not own.stores_alike(version, name):
-                raise self.unusable(f"version {version.number} has another {name}")
+                raise self.damaged(f"version {version.number} has another {name}")
         self._add_files(version.files, version, self._unfinished & version.whole)
 
     def _add_files(self, files: Sequence[File], version: Manifest, whole: set[str]) -> None:
@@ -84,7 +83,7 @@ class Route:
                     itemsize = version.tensors[piece.tensor].dtype.itemsize
                     self.patch_bytes += math.prod(piece.shape) * itemsize
         if gaps := not_covered(version, files, whole):
-            raise self.unusable(f"version {version.number} lacks part of {min(gaps)}")
+            raise self.damaged(f"version {version.number} lacks part of {min(gaps)}")
         self.replaced |= whole
         self._unfinished = self._unfinished - whole
 
@@ -96,7 +95,7 @@ def lineage(log: VersionLog, manifest: Manifest) -> Iterator[Manifest]:
         child, (number, id) = manifest, manifest.parent
         manifest = log.manifest(number)
         if manifest.id != id:
-            raise CheckpointError(
+            raise Damaged(
                 f"version {child.number} in {log} cannot be used: its parent, version {number}, "
                 "is from another run."
             )

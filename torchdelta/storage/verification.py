@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from torchdelta.errors import CheckpointError, Unreachable
+from torchdelta.errors import Damaged, Unusable
 from torchdelta.storage.cover import not_covered
 from torchdelta.storage.layers import fits
 from torchdelta.storage.log import VersionLog, manifest_name
@@ -49,9 +49,7 @@ class Verification:
     def _judge(self, number: int) -> Verdict:
         try:
             manifest = self._log.manifest(number)
-        except Unreachable:
-            raise
-        except CheckpointError as error:
+        except Unusable as error:
             return Verdict(number, None, str(error))
         inherited = self._inherited_faults(manifest)
         broken = {name: fault for name, fault in inherited.items() if name not in manifest.whole}
@@ -78,7 +76,7 @@ class Verification:
         try:
             self._log.manifest(number)
             fault = f"{self._log.directory.path(manifest_name(number))} is from another run."
-        except CheckpointError as error:
+        except Unusable as error:
             fault = str(error)
         return dict.fromkeys(manifest.tensors, fault)
 
@@ -108,10 +106,8 @@ class Verification:
                 for piece in file.pieces:
                     if not fits(piece, entries, manifest):
                         where = self._log.directory.path(file.path)
-                        raise CheckpointError(f"{where} does not fit {piece.tensor}.")
-            except Unreachable:
-                raise
-            except CheckpointError as error:
+                        raise Damaged(f"{where} does not fit {piece.tensor}.")
+            except Unusable as error:
                 self._faults[file.path] = str(error)
         return self._faults[file.path]
 

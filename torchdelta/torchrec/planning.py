@@ -18,9 +18,15 @@ from torchrec.distributed.planner.types import Partitioner, PerfModel, Proposer,
 from torchrec.distributed.types import ModuleSharder, ShardingPlan, ShardingType
 
 from torchdelta.comm import Channel, Team
-from torchdelta.errors import PlanMismatchError, TorchDeltaError, describe, name_ranks
+from torchdelta.errors import (
+    PlanFileError,
+    PlanMismatchError,
+    TorchDeltaError,
+    describe,
+    name_ranks,
+)
 from torchdelta.storage.directory import PathLike
-from torchdelta.storage.plan_store import PlanFileError, PlanStore
+from torchdelta.storage.plan_store import PlanStore
 from torchdelta.torchrec.plan_context import Inputs, context_of
 from torchdelta.torchrec.plan_inputs import checked_inputs
 from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json

@@ -14,6 +14,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph_settings import apply_sharding
 
 from torchdelta import pipeline
+from torchdelta.arguments import is_whole
 from torchdelta.pipeline.controller import Controller
 
 try:
@@ -84,11 +85,11 @@ class ReadingService(upstream.SequentialReadingService):
         for service in services:
             if not isinstance(service, upstream.ReadingServiceInterface):
                 raise TypeError(f"ReadingService takes reading services, not {service!r}.")
-        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
+        if seed is not None and not is_whole(seed):
             raise TypeError(f"`seed` must be a whole number, not {seed!r}.")
         services = services or (upstream.InProcessReadingService(),)
         self.reading_services = tuple(leaf for service in services for leaf in _leaves(service))
-        self._seed, self._paused = seed, False
+        self._seed, self._paused = None if seed is None else int(seed), False
 
     def initialize(self, datapipe: Any) -> Any:
         self._bind(datapipe)

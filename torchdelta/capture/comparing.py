@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.capture.inventory import Entry
 from torchdelta.capture.replicas import dirty_on_any_rank
 from torchdelta.comm import Team
@@ -14,13 +15,12 @@ from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.chain import Chain, row_blocks
 from torchdelta.storage.tensors import Spec
-from torchdelta.tracking.dirty import Ids, sorted_unique
-from torchdelta.tracking.optimizers import as_bits, rows_with_bits
+from torchdelta.tracking.bits import differing_rows
 
 logger = logging.getLogger("torchdelta")
 
 
-def rows_unlike(meeting: Meeting, chain: Chain, entries: Mapping[str, Entry]) -> dict[str, Ids]:
+def rows_unlike(meeting: Meeting, chain: Chain, entries: Mapping[str, Entry]) -> dict[str, Ints]:
     """The rows that would be stored otherwise than in `chain`; nothing if a rank cannot read it."""
     try:
         own = {name: _compare(chain, name, entry, meeting.team) for name, entry in entries.items()}
@@ -28,13 +28,13 @@ def rows_unlike(meeting: Meeting, chain: Chain, entries: Mapping[str, Entry]) ->
         logger.warning("%s The tables are written whole.", error)
         own = {}
     found = dirty_on_any_rank(meeting, own)
-    by_table: dict[tuple[str, ...], list[Ids]] = {}  # A table's tensors share one list of ids.
+    by_table: dict[tuple[str, ...], list[Ints]] = {}  # A table's tensors share one list of ids.
     for name, ids in found.items():
         by_table.setdefault(entries[name].tables, []).append(ids)
     return {name: sorted_unique(by_table[entries[name].tables]) for name in found}
 
 
-def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ids:
+def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ints:
     codec, found = chain.manifest.codec(name), []
     index, size = (team.index, team.size) if entry.replicated else (0, 1)
     for tensor, corner in entry.shards:
@@ -44,6 +44,6 @@ def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ids:
             _, stored = chain.read(name, corner[0] + start, corner[0] + stop)
             for dim in range(1, tensor.dim()):
                 stored = stored.narrow(dim, corner[dim], tensor.shape[dim])
-            differing = rows_with_bits(as_bits(live) ^ as_bits(stored))
+            differing = differing_rows(live, stored)
             found.append(differing.astype(np.int64) + corner[0] + start)
     return sorted_unique(found)

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from numbers import Integral
 from typing import Any
 
+from torchdelta.arguments import whole_number
 from torchdelta.capture.recorder import Recorder
+from torchdelta.capture.schedule import Schedule
 from torchdelta.comm import Channel, Team
 from torchdelta.pipeline import Boundary, Hook, Stage, controller_of
-from torchdelta.pipeline.hooks import Schedule
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.stage import DEFAULT_TIMEOUT
 from torchdelta.storage.directory import PathLike, StorageOptions
@@ -38,14 +38,11 @@ class VersionHook(Hook):
                 "`tracker` must be a ModelDeltaTracker, such as `DeltaTracker(model, optimizer)`, "
                 f"not {type(tracker).__name__}."
             )
-        if keep is not None and (isinstance(keep, bool) or not isinstance(keep, Integral)):
-            raise TypeError(f"`keep` must be a number of versions or None, not {keep!r}.")
-        if keep is not None and keep < 1:
-            raise ValueError(f"`keep` must be at least 1, or None to keep all, not {keep}.")
+        keep = None if keep is None else whole_number("keep", keep)
         self._schedule = Schedule(every)
         self.predictable = self._schedule.predictable
         self._tracker = tracker
-        self._recorder = recorder(VersionLog(path, storage_options), tracker, keep and int(keep))
+        self._recorder = recorder(VersionLog(path, storage_options), tracker, keep)
         self._stage: Stage | None = None
         self._channels: dict[str, Channel] = {}
         self._overdue = self._closed = False
@@ -114,7 +111,7 @@ class VersionHook(Hook):
             return self._stage.step if self._stage else tip.manifest.step + 1 if tip else 0
         if self._stage and given != self._stage.step:
             raise ValueError(f"The stage is at step {self._stage.step}. Leave `step` out.")
-        return checked_step(given)
+        return whole_number("step", given, low=0)
 
     @contextmanager
     def _together(self, topic: str) -> Iterator[Meeting]:
@@ -152,11 +149,3 @@ class VersionHook(Hook):
     def _hang_up(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()
-
-
-def checked_step(step: Any) -> int:
-    if isinstance(step, bool) or not isinstance(step, Integral):
-        raise TypeError(f"`step` must be a whole number, not {step!r}.")
-    if step < 0:
-        raise ValueError(f"`step` must be 0 or more, not {step}.")
-    return int(step)

@@ -10,14 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta.optimizer_steps import parameters_of
 from torchdelta.storage.tensors import DTYPE_CODES, Shard, Spec, blank
 from torchdelta.tables import RecordTable, RowTable, find_tables, plain_name
-from torchdelta.tables.optimizers import (
-    apart_from_wrappers,
-    parameters_of,
-    working_optimizers,
-    wrappers,
-)
+from torchdelta.tables.optimizers import apart_from_wrappers, working_optimizers, wrappers
 from torchdelta.tables.placement import is_distributed, is_dtensor, placement_of
 from torchdelta.tables.registry import torchrec_support
 

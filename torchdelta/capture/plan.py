@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchdelta.arrays import Ints
 from torchdelta.capture import shares
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.gather import Arena, gather
@@ -16,7 +17,6 @@ from torchdelta.capture.shares import Unit, share_of, split_into_files, total_by
 from torchdelta.comm import Team
 from torchdelta.storage.manifest import Manifest
 from torchdelta.storage.tensors import Shard
-from torchdelta.tracking.dirty import Ids
 
 PATCH_SHARE = 0.5  # A restore reads the model once, and every patch since the base.
 _LONGEST_CHAIN = 1000
@@ -78,13 +78,17 @@ class Plan:
     """This rank's share of a version. `rows` has the dirty rows of the tensors in `patchable`."""
 
     def __init__(
-        self, entries: Mapping[str, Entry], rows: Mapping[str, Ids], patchable: set[str], team: Team
+        self,
+        entries: Mapping[str, Entry],
+        rows: Mapping[str, Ints],
+        patchable: set[str],
+        team: Team,
     ) -> None:
         self.whole: set[str] = set()
         self._units: dict[str, list[Unit]] = {ROWS: [], TABLES: [], MOVING: [], DENSE: []}
         self._patched: list[Unit] = []
         # For each keyed table: the ids to patch, or None to write it whole.
-        self._keyed: list[tuple[str, Entry, Ids | None]] = []
+        self._keyed: list[tuple[str, Entry, Ints | None]] = []
         groups: dict[tuple[object, ...], dict[str, Shard]] = {}
         for name, entry in sorted(entries.items()):
             if entry.records:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
+from torchdelta.arrays import Ints
 from torchdelta.capture import shares
 from torchdelta.capture.cleanup import Cleanup
 from torchdelta.capture.gather import Arena, gather_state
@@ -26,7 +27,6 @@ from torchdelta.storage.manifest import Manifest
 from torchdelta.storage.route import Route
 from torchdelta.tracking import Delta, ModelDeltaTracker
 from torchdelta.tracking.base import HOOK_CONSUMERS
-from torchdelta.tracking.dirty import Ids
 
 CHECKPOINT, PUBLISH = "checkpoint", "publish"
 
@@ -162,8 +162,8 @@ class Recorder:
         return None
 
     def _complete(
-        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ids]
-    ) -> dict[str, Ids]:
+        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ints]
+    ) -> dict[str, Ints]:
         """A chance to find dirty rows that the tracker does not know."""
         return rows
 
@@ -196,7 +196,7 @@ class Recorder:
         }
 
     def _plan(
-        self, meeting: Meeting, entries: Mapping[str, Entry], rows: Mapping[str, Ids]
+        self, meeting: Meeting, entries: Mapping[str, Entry], rows: Mapping[str, Ints]
     ) -> tuple[Plan, Growth, bool]:
         """The plan, the chain's size with it, and whether a rebase should start behind it."""
         team, has_keep = meeting.team, self._to.keep is not None

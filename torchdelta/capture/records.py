@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from torchdelta.arrays import Ints
 from torchdelta.capture import shares
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.inventory import Entry
 from torchdelta.storage.manifest import Piece
 from torchdelta.tables.base import Records
-from torchdelta.tracking.dirty import Ids
 
 
 def record_bytes(entry: Entry) -> int:
     return 8 + entry.spec.shape[1] * entry.spec.dtype.itemsize
 
 
-def gather_records(label: str, name: str, entry: Entry, ids: Ids) -> Iterator[Draft]:
+def gather_records(label: str, name: str, entry: Entry, ids: Ints) -> Iterator[Draft]:
     """Those rows as they are now, however late the drafts are asked for."""
     assert entry.records is not None
     return _drafts(label, name, entry, entry.records.snapshot(torch.from_numpy(ids)))

@@ -10,15 +10,15 @@ import safetensors.numpy
 import torch
 import xxhash
 
+from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.tensors import Spec, raw_bytes
-from torchdelta.tracking.dirty import Ids, sorted_unique
 
 _SAMPLE_ROWS = 64
 _CHUNK_BYTES = 64 << 20
 
 
-def dirty_on_any_rank(meeting: Meeting, dirty: Mapping[str, Ids]) -> dict[str, Ids]:
+def dirty_on_any_rank(meeting: Meeting, dirty: Mapping[str, Ints]) -> dict[str, Ints]:
     """Each table's union of rows. One that some rank leaves out, as all dirty, is left out."""
     if meeting.team.size == 1:
         return dict(dirty)
@@ -34,7 +34,7 @@ def dirty_on_any_rank(meeting: Meeting, dirty: Mapping[str, Ids]) -> dict[str, I
 
 
 def unequal_tensors(
-    meeting: Meeting, tensors: Mapping[str, torch.Tensor], patches: Mapping[str, Ids]
+    meeting: Meeting, tensors: Mapping[str, torch.Tensor], patches: Mapping[str, Ints]
 ) -> set[str]:
     """Those that are not the same on all ranks. One that has `patches` is judged by a sample."""
     hashes = {}
@@ -48,7 +48,7 @@ def unequal_tensors(
     return _differing(meeting, hashes)
 
 
-def _sample(tensor: torch.Tensor, ids: Ids) -> torch.Tensor:
+def _sample(tensor: torch.Tensor, ids: Ints) -> torch.Tensor:
     ids = ids[:: len(ids) // _SAMPLE_ROWS + 1]
     return tensor.index_select(0, torch.from_numpy(ids[ids < len(tensor)]).to(tensor.device))
 

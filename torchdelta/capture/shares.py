@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchdelta.arrays import Ints
 from torchdelta.comm import Team
 from torchdelta.storage.tensors import Shard
-from torchdelta.tracking.dirty import Ids
 
 FILE_BYTES = 64 << 20
 
@@ -16,14 +16,14 @@ class Unit(NamedTuple):
     """Shards whose rows go together: entries `start` to `stop` of `ids`, or else of all rows."""
 
     shards: dict[str, Shard]
-    ids: Ids | None
+    ids: Ints | None
     start: int
     stop: int
     replicated: bool
     row_bytes: int
 
     @classmethod
-    def of(cls, shards: dict[str, Shard], ids: Ids | None, *, replicated: bool) -> Unit:
+    def of(cls, shards: dict[str, Shard], ids: Ints | None, *, replicated: bool) -> Unit:
         """`ids` are global, and those outside the shards are left out."""
         tensor, corner = next(iter(shards.values()))
         rows = len(tensor) if tensor.dim() else 1

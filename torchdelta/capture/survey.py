@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torchdelta.arrays import Ints, no_ints, sorted_unique
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.replicas import dirty_on_any_rank, unequal_tensors
 from torchdelta.comm import Team
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.tracking import Delta
-from torchdelta.tracking.dirty import Ids, sorted_unique
 
-_NO_ROWS = sorted_unique([])
+_NO_ROWS = no_ints()
 
 
-def dirty_rows(meeting: Meeting, inventory: Inventory, delta: Delta) -> dict[str, Ids]:
+def dirty_rows(meeting: Meeting, inventory: Inventory, delta: Delta) -> dict[str, Ints]:
     """By tensor, for those that are dirty all over on no rank."""
     own = {table: ids.cpu().numpy() for table, ids in delta.ids.items() if ids is not None}
     # A shard's rows are its own rank's affair: the others only learn whether they are known.
@@ -39,7 +39,7 @@ class Replication:
         self._unequal: set[str] = set()
 
     def common(
-        self, meeting: Meeting, inventory: Inventory, patches: Mapping[str, Ids]
+        self, meeting: Meeting, inventory: Inventory, patches: Mapping[str, Ints]
     ) -> dict[str, Entry]:
         """The entries to store once. An unequal one goes in each rank's state, or is the hub's."""
         entries = {n: replace(e, shards=()) if e.spare else e for n, e in inventory.entries.items()}

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchdelta.tables.optimizers import parameters_of
+from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.tables.placement import is_dtensor, local_part
-from torchdelta.tracking.listeners import listen_to_optimizers
 from torchdelta.tracking.stamps import GradientStamp
 
 # A gradient that is spent but still set. It comes back as zeros, because after

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torchdelta.capture.hook import VersionHook, checked_step
+from torchdelta.arguments import optional_step
+from torchdelta.capture.hook import VersionHook
 from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.recorder import Recorder
 from torchdelta.checkpoint.choosing import choose
@@ -115,7 +116,7 @@ class DeltaCheckpointing(VersionHook):
                 f"`batches` must be the FullSync stage, not {type(batches).__name__}. To choose a "
                 "step, pass `step=`."
             )
-        step = None if step is None else checked_step(step)
+        step = optional_step(step)
         self._stage = self._stage or batches
         with self._together("restore()") as meeting:
             self._settle_or_warn()

@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 from torchdelta.capture.inventory import PLANNED, Inventory, settings_of
 from torchdelta.capture.loading import name_faults
 from torchdelta.checkpoint.gradients import laid_out_as
+from torchdelta.optimizer_steps import parameters_of
 from torchdelta.storage.tensors import Spec
 from torchdelta.tables import RowTable
-from torchdelta.tables.optimizers import apart_from_wrappers, parameters_of
+from torchdelta.tables.optimizers import apart_from_wrappers
 
 Rule = dict[str, Any]
 """One parameter's optimizer: its `kind`, its `group`'s settings, and its `state`."""

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from torchdelta.capture.hook import checked_step
+from torchdelta.arguments import optional_step
 from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
+from torchdelta.storage.manifest import Manifest
 from torchdelta.storage.tensors import blank
 
 T = TypeVar("T")
@@ -26,7 +27,6 @@ def load_state_dict(
     Local: it needs no process group. It reads published versions too. A KV table's rows come as
     its `ids` and `records`. Raises CheckpointError if there is no such step or it is damaged.
     """
-    step = None if step is None else checked_step(step)
     stored = open_version(
         VersionLog(path, storage_options), step, partial(StoredModel, pinned=True)
     )
@@ -42,8 +42,12 @@ def load_state_dict(
 
 def open_version(log: VersionLog, step: int | None, read: Callable[[VersionLog, int], T]) -> T:
     """What `read` makes of the number of the newest version, or of the newest at `step`."""
-    log = SearchedLog(log)
+    step, log = optional_step(step), SearchedLog(log)
     opened = choose(Meeting.alone(), log, step, partial(read, log), fallback=None)
     if opened is None:
         raise CheckpointError(f"{log} has no versions. Check the path.")
     return opened
+
+
+def open_manifest(log: VersionLog, step: int | None) -> Manifest:
+    return open_version(log, step, lambda searched, number: searched.manifest(number))

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from torchdelta.arguments import is_whole
+
 
 class SignalFlag:
     def __init__(self, signals: int | Iterable[int] | None) -> None:
@@ -59,10 +61,10 @@ def _on_main_thread() -> bool:
 
 
 def _checked(number: Any) -> int:
-    if isinstance(number, bool) or not isinstance(number, int):
+    if not is_whole(number):
         raise TypeError(f"`on_signal` must be a signal, such as `signal.SIGTERM`, not {number!r}.")
     if number not in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         raise ValueError(
             f"Signal {number} cannot be caught. Use another, such as `signal.SIGTERM`."
         )
-    return number
+    return int(number)

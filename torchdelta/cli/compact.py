@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from torchdelta.checkpoint.reading import open_version
+from torchdelta.checkpoint.reading import open_manifest
 from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, progress_bars, size
 from torchdelta.storage.compaction import bytes_to_compact, compact, needs_compacting
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     log = open_log(options)
-    manifest = open_version(log, options.step, lambda found, number: found.manifest(number))
+    manifest = open_manifest(log, options.step)
     needed = needs_compacting(manifest)
     nbytes = bytes_to_compact(manifest) if needed else 0
     if needed and not options.dry_run:

@@ -16,7 +16,7 @@ from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli import terminal
 from torchdelta.storage.chain import row_blocks
 from torchdelta.storage.tensors import Spec
-from torchdelta.tracking.optimizers import as_bits, rows_with_bits
+from torchdelta.tracking.bits import differing_rows
 
 Block = tuple[torch.Tensor, torch.Tensor]
 """Ids, and a row for each."""
@@ -106,7 +106,7 @@ def _summarise(blocks: Iterator[tuple[Block, Block]], top: int) -> dict[str, Any
         if not torch.equal(ids, other_ids):
             ids = torch.from_numpy(np.union1d(ids.numpy(), other_ids.numpy()))
         before, after = (_spread(block, ids) for block in pair)
-        places = torch.from_numpy(rows_with_bits(as_bits(before) ^ as_bits(after)))
+        places = torch.from_numpy(differing_rows(before, after))
         wide = torch.complex128 if before.is_complex() else torch.float64
         moved = (after[places].to(wide) - before[places].to(wide))[:, None].flatten(1).norm(dim=1)
         rows, changed, total = rows + len(ids), changed + len(places), total + float(moved.sum())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchdelta.capture.recorder import PUBLISH
-from torchdelta.checkpoint.reading import open_version
+from torchdelta.checkpoint.reading import open_manifest
 from torchdelta.cli import ls
 from torchdelta.cli.terminal import (
     add_log_arguments,
@@ -46,7 +46,7 @@ def _chart_file(text: str) -> Path:
 
 def run(options: argparse.Namespace) -> int:
     log = open_log(options)
-    manifest = open_version(log, options.step, lambda found, number: found.manifest(number))
+    manifest = open_manifest(log, options.step)
     if options.plot:
         _plot(log, options.plot)
     tables = _tables(manifest)

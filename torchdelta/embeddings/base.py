@@ -17,8 +17,10 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from torchdelta.arguments import magnitude, whole_number
+from torchdelta.arrays import Floats, Ints
 from torchdelta.embeddings import inputs
-from torchdelta.embeddings.hashing import Floats, Ints, buckets_of, initial_rows
+from torchdelta.embeddings.hashing import buckets_of, initial_rows
 from torchdelta.embeddings.routing import Route, Router, ShardedRoute
 from torchdelta.errors import TorchDeltaError
 
@@ -60,10 +62,10 @@ class KeyedTable(nn.Module, ABC):
         self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
     ) -> None:
         super().__init__()
-        self.embedding_dim = inputs.whole_number("embedding_dim", embedding_dim)
-        self.seed = inputs.whole_number("seed", seed, low=-(2**63))
-        self.num_buckets = inputs.whole_number("num_buckets", num_buckets, high=2**31)
-        self.init_range = inputs.magnitude(
+        self.embedding_dim = whole_number("embedding_dim", embedding_dim)
+        self.seed = whole_number("seed", seed, low=-(2**63), high=2**63 - 1)
+        self.num_buckets = whole_number("num_buckets", num_buckets, high=2**31)
+        self.init_range = magnitude(
             "init_range", self.embedding_dim**-0.5 if init_range is None else init_range
         )
         self._router: Router | None = None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from torchdelta.arrays import Floats, Ints
 from torchdelta.embeddings.census import Census
 from torchdelta.embeddings.database import Database
-from torchdelta.embeddings.hashing import Floats, Ints
 from torchdelta.embeddings.index import IdIndex
 from torchdelta.embeddings.victims import Victims
 

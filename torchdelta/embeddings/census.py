@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from torchdelta.embeddings.hashing import Ints, scramble
+from torchdelta.arrays import Ints
+from torchdelta.embeddings.hashing import scramble
 
 _KEPT = 4096
 _SEED = 0x5EC0DD  # Unlike a table's seed, whose hashes on one rank all lie in one range.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdelta.embeddings.hashing import Floats, Ints
+from torchdelta.arrays import Floats, Ints
 from torchdelta.errors import TorchDeltaError
 
 FORMAT = 1

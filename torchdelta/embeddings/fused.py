@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdelta.embeddings.hashing import Floats
+from torchdelta.arrays import Floats
 
 _ADAGRAD_EPS = 1e-10
 _ADAM_EPS, _BETA1, _BETA2 = 1e-8, 0.9, 0.999

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdelta.arguments import whole_number
+from torchdelta.arrays import no_ints
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.database import Database
-from torchdelta.embeddings.hashing import no_ints
 from torchdelta.errors import TorchDeltaError
 
 _CHUNK = 1 << 14
@@ -122,7 +123,7 @@ class KVTensor:
 
     def chunks(self, rows: int = _CHUNK) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields `(ids, records)` of up to `rows` rows, by rising id, with optimizer state."""
-        inputs.whole_number("rows", rows)
+        whole_number("rows", rows)
         after = None
         while True:
             with self.handle._reading() as database:

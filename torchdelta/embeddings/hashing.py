@@ -5,14 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float32]
+from torchdelta.arrays import Floats, Ints
 
 _GOLDEN = 0x9E3779B97F4A7C15
-
-
-def no_ints() -> Ints:
-    return np.empty(0, np.int64)
 
 
 def scramble(ids: Ints, seed: int = 0) -> NDArray[np.uint64]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from torchdelta.embeddings.hashing import Ints, scramble
+from torchdelta.arrays import Ints
+from torchdelta.embeddings.hashing import scramble
 
 _SEED = 0x1D1D1D1D  # Unlike a table's seed, or one rank's ids would crowd into a few strides.
 _ONE = np.uint8(1)

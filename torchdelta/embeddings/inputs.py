@@ -1,37 +1,13 @@
-"""Checks of arguments and inputs, made before a table changes."""
+"""Checks of the tensors that a table is given, made before it changes."""
 
 from __future__ import annotations
 
-import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchdelta.embeddings.hashing import Ints
-
-
-def whole_number(name: str, value: Any, low: int = 1, high: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"`{name}` must be an integer, not {value!r}.")
-    if not low <= int(value) <= high:
-        raise ValueError(f"`{name}` must be from {low:,} to {high:,}, not {value}.")
-    return int(value)
-
-
-def magnitude(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"`{name}` must be a number, not {value!r}.")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"`{name}` must be finite and not negative, not {value}.")
-    return float(value)
-
-
-def one_of(name: str, value: Any, *choices: Any) -> Any:
-    if value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
+from torchdelta.arrays import Ints
 
 
 def flat_ids(ids: Any, name: str = "ids") -> Ints:

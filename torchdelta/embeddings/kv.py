@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchdelta.embeddings import inputs
+from torchdelta.arguments import one_of
 from torchdelta.embeddings.kv_table import KVTable
 
 
@@ -39,7 +39,7 @@ class KVEmbeddingBag(KVTable):
         include_last_offset: bool = False,
         **options: Any,
     ) -> None:
-        inputs.one_of("mode", mode, "sum", "mean", "max")
+        one_of("mode", mode, "sum", "mean", "max")
         super().__init__(path, embedding_dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 

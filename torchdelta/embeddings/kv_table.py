@@ -13,6 +13,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from torchdelta.arguments import magnitude, one_of, whole_number
+from torchdelta.arrays import Floats, Ints, no_ints
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.base import KeyedTable
 from torchdelta.embeddings.cache import RowCache
@@ -23,7 +25,6 @@ from torchdelta.embeddings.handles import (
     sweep_checkpoints,
     take_checkpoint,
 )
-from torchdelta.embeddings.hashing import Floats, Ints, no_ints
 from torchdelta.embeddings.routing import Router
 from torchdelta.errors import TorchDeltaError
 
@@ -60,8 +61,8 @@ class KVTable(KeyedTable):
         if "://" in str(path):
             raise ValueError(f"`path` must be a directory on a local disk, not the URL {path}.")
         self.path = Path(path).absolute()
-        self.cache_rows = inputs.whole_number("cache_rows", cache_rows)
-        self.optimizer = inputs.one_of("optimizer", optimizer, *OPTIMIZERS)
+        self.cache_rows = whole_number("cache_rows", cache_rows)
+        self.optimizer = one_of("optimizer", optimizer, *OPTIMIZERS)
         self.record_width = self.embedding_dim + OPTIMIZERS[optimizer].state_width(
             self.embedding_dim
         )
@@ -79,7 +80,7 @@ class KVTable(KeyedTable):
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self.learning_rate.numpy()[...] = inputs.magnitude("lr", value)
+        self.learning_rate.numpy()[...] = magnitude("lr", value)
 
     @property
     def layout(self) -> dict[str, Any]:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from torchdelta.errors import TorchDeltaError
+from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 
 
 class Stepped(Protocol):
@@ -24,9 +20,32 @@ class Stepped(Protocol):
     def _after_step(self) -> None: ...
 
 
+class _Followers:
+    """One listener for all tables, so that a step looks through its parameters only once."""
+
+    def __init__(self) -> None:
+        self.tables: weakref.WeakSet[Stepped] = weakref.WeakSet()
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        for table in self._stepped_by(optimizer):
+            table._before_step(optimizer)
+
+    def after_optimizer_step(self, optimizer: Optimizer) -> None:
+        for table in self._stepped_by(optimizer):
+            table._after_step()
+
+    def _stepped_by(self, optimizer: Optimizer) -> list[Stepped]:
+        held = set(map(id, parameters_of(optimizer)))
+        return [table for table in list(self.tables) if id(table.weight) in held]
+
+
+_FOLLOWERS = _Followers()
+
+
 def follow_steps(table: Stepped) -> None:
     """Tells `table`, while it lives, of each step of any optimizer that has its weight."""
-    _followers().add(table)
+    _FOLLOWERS.tables.add(table)
+    listen_to_optimizers(_FOLLOWERS)
 
 
 def row_states(optimizer: Optimizer, weight: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -53,25 +72,3 @@ def reset_rows(optimizer: Optimizer, states: dict[str, torch.Tensor], rows: torc
         else:
             start = optimizer.defaults.get("initial_accumulator_value", 0) if key == "sum" else 0
             state.data.index_fill_(0, where, start)
-
-
-@functools.cache
-def _followers() -> weakref.WeakSet[Stepped]:
-    # One pair of hooks for good: the collector could remove one while torch loops over them.
-    tables: weakref.WeakSet[Stepped] = weakref.WeakSet()
-
-    def stepped_by(optimizer: Optimizer) -> list[Stepped]:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        return [table for table in list(tables) if id(table.weight) in held]
-
-    def before(optimizer: Optimizer, *_: Any) -> None:
-        for table in stepped_by(optimizer):
-            table._before_step(optimizer)
-
-    def after(optimizer: Optimizer, *_: Any) -> None:
-        for table in stepped_by(optimizer):
-            table._after_step()
-
-    register_optimizer_step_pre_hook(torch.compiler.disable(before))
-    register_optimizer_step_post_hook(torch.compiler.disable(after))
-    return tables

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchdelta.embeddings.hashing import Ints, split_evenly
-from torchdelta.embeddings.victims import group_order
+from torchdelta.arrays import Ints, group_order
+from torchdelta.embeddings.hashing import split_evenly
 from torchdelta.errors import TorchDeltaError, describe, name_ranks
 
 _REFUSED = -1  # In place of a lookup's tag.

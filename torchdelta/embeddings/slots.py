@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdelta.embeddings.hashing import Ints, buckets_of, no_ints, split_evenly
+from torchdelta.arrays import Ints, group_order, no_ints, sorted_unique
+from torchdelta.embeddings.hashing import buckets_of, split_evenly
 from torchdelta.embeddings.index import IdIndex
-from torchdelta.embeddings.victims import Victims, group_order
+from torchdelta.embeddings.victims import Victims
 from torchdelta.errors import TorchDeltaError
 
 # A score is the clock at a row's last use, or 0 for a free row. LFU puts the count of uses above.
@@ -90,8 +91,8 @@ class Slots:
 
     def fresh_rows(self, ledger: Ledger) -> Ints:
         """The distinct rows whose optimizer state is still that of an earlier owner."""
-        rows = np.sort(np.concatenate([no_ints(), *self._fresh]))
-        rows = rows[ledger.fresh[rows] & (np.diff(rows, prepend=-1) > 0)]
+        rows = sorted_unique(self._fresh)
+        rows = rows[ledger.fresh[rows]]
         self._fresh, self._fresh_count = [rows], len(rows)
         return rows
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from torchdelta.embeddings.hashing import Ints, no_ints
+from torchdelta.arrays import Ints, group_order, no_ints
 
 _ABSENT, _QUEUED, _DRAWN, _LATE = range(4)
 
@@ -132,11 +131,6 @@ class Victims:
         # Buckets are of nearly one size, so a division misses by at most one. It beats a search.
         guess = rows * len(self._heads) // len(self._states)
         return guess + (rows >= self._edges[guess + 1]) - (rows < self._edges[guess])
-
-
-def group_order(groups: Ints, count: int) -> NDArray[np.intp]:
-    """A stable argsort of numbers below `count`. Numpy sorts 16-bit keys in linear time."""
-    return np.argsort(groups.astype(np.uint16) if count <= 2**16 else groups, kind="stable")
 
 
 def _ranges(starts: Ints, lengths: Ints) -> Ints:

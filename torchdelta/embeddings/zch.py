@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchdelta.arguments import one_of
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.zch_table import ZchTable
 
@@ -41,7 +42,7 @@ class ZchEmbeddingBag(ZchTable):
         include_last_offset: bool = False,
         **options: Any,
     ) -> None:
-        inputs.one_of("mode", mode, "sum", "mean", "max")
+        one_of("mode", mode, "sum", "mean", "max")
         super().__init__(num_embeddings, embedding_dim, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 

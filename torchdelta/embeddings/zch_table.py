@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta.arguments import one_of, whole_number
+from torchdelta.arrays import Ints, no_ints
 from torchdelta.embeddings import inputs, resets
 from torchdelta.embeddings.base import KeyedTable
-from torchdelta.embeddings.hashing import Ints, no_ints
 from torchdelta.embeddings.routing import Router
 from torchdelta.embeddings.slots import Ledger, Placement, Slots
 from torchdelta.errors import Misfit
@@ -41,13 +42,13 @@ class ZchTable(KeyedTable):
         num_buckets: int | None = None,
         init_range: float | None = None,
     ) -> None:
-        size = inputs.whole_number("num_embeddings", num_embeddings)
+        size = whole_number("num_embeddings", num_embeddings)
         if num_buckets is None:
             num_buckets = min(max(size // _BUCKET_ROWS, 1), _MOST_BUCKETS)
-        inputs.whole_number("num_buckets", num_buckets, high=size)
+        whole_number("num_buckets", num_buckets, high=size)
         super().__init__(embedding_dim, seed, num_buckets, init_range)
         self.num_embeddings = size
-        self.eviction = inputs.one_of("eviction", eviction, "lru", "lfu", None)
+        self.eviction = one_of("eviction", eviction, "lru", "lfu", None)
         # Numpy's zeros take no memory until written, so no rank pays for the rows that it drops.
         self.weight = nn.Parameter(torch.from_numpy(np.zeros((size, embedding_dim), np.float32)))
         for name, dtype in zip(Ledger._fields, (np.int64, np.int64, np.bool_), strict=True):

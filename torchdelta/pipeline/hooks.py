@@ -1,13 +1,9 @@
-"""What runs between steps, and when."""
+"""What runs between steps."""
 
 from __future__ import annotations
 
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -79,30 +75,3 @@ def named_hooks(hooks: Any) -> dict[str, Hook]:
         name = f"{name}#{len(named)}" if name in named else name
         named[name] = hook if isinstance(hook, Hook) else _Adapted(hook)
     return named
-
-
-class Schedule:
-    """`every` so many steps or so much time, and at an epoch's end unless that step is done."""
-
-    def __init__(self, every: int | timedelta, clock: Callable[[], float] = time.monotonic) -> None:
-        if isinstance(every, bool) or not isinstance(every, Integral | timedelta):
-            raise TypeError(f"`every` must be a number of steps or a timedelta, not {every!r}.")
-        if every <= (timedelta(0) if isinstance(every, timedelta) else 0):
-            raise ValueError(f"`every` must be positive, not {every!r}.")
-        self._every, self._clock = every, clock
-        self.predictable = not isinstance(every, timedelta)
-        self._last_step: int | None = None
-        self._last_time = clock()
-
-    def due(self, boundary: Boundary) -> bool:
-        if boundary.end_of_epoch:
-            return boundary.step != self._last_step
-        if boundary.step != self._last_step:
-            self._last_step = None
-        if isinstance(self._every, timedelta):
-            return self._clock() - self._last_time >= self._every.total_seconds()
-        return boundary.step % self._every == 0
-
-    def done(self, step: int | None) -> None:
-        """Notes the step that is now stored, or None if no step is known to be."""
-        self._last_step, self._last_time = step, self._clock()

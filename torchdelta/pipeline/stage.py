@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
+from torchdelta.arguments import timeout_seconds, whole_number
 from torchdelta.errors import TorchDeltaError
 from torchdelta.pipeline.controller import Controller
 from torchdelta.pipeline.crew import Crew
@@ -22,7 +21,6 @@ from torchdelta.tracking import ModelDeltaTracker
 S = TypeVar("S", bound="Stage")
 
 DEFAULT_TIMEOUT = 1800.0
-_LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit gloo's clock, in nanoseconds.
 
 
 class Stage:
@@ -47,15 +45,13 @@ class Stage:
             raise TypeError(f"`source` must be iterable, like a DataLoader, not {source!r}.")
         if tracker is not None and not isinstance(tracker, ModelDeltaTracker):
             raise TypeError(f"`tracker` must be a ModelDeltaTracker, not {type(tracker).__name__}.")
-        if isinstance(prefetch, bool) or not isinstance(prefetch, Integral):
-            raise TypeError(f"`prefetch` must be a number of batches, not {prefetch!r}.")
-        if prefetch < 0:
-            raise ValueError(f"`prefetch` must be 0 or more, not {prefetch}.")
-        timeouts = _seconds("timeout", timeout), _seconds("pause_timeout", pause_timeout)
-        crew, named = Crew(_checked_group(group), *timeouts), named_hooks(hooks)
+        prefetch = whole_number("prefetch", prefetch, low=0)
+        timeout = timeout_seconds("timeout", timeout)
+        pause_timeout = timeout_seconds("pause_timeout", pause_timeout)
+        crew, named = Crew(_checked_group(group), timeout, pause_timeout), named_hooks(hooks)
         self.source = source
         self._controller = Controller(
-            crew, tracker, named, prefetch=int(prefetch), auto_boundary=auto_boundary
+            crew, tracker, named, prefetch=prefetch, auto_boundary=auto_boundary
         )
         for hook in named.values():
             hook.attach(self)
@@ -160,15 +156,6 @@ class FullSync(Stage, IterDataPipe[Any]):
 def controller_of(stage: Stage) -> Controller:
     """For this library's own hooks and adapters."""
     return stage._controller
-
-
-def _seconds(name: str, given: Any) -> float:
-    seconds = given.total_seconds() if isinstance(given, timedelta) else given
-    if isinstance(seconds, bool) or not isinstance(seconds, Real):
-        raise TypeError(f"`{name}` must be a number of seconds or a timedelta, not {given!r}.")
-    if not 0 < float(seconds) < math.inf:
-        raise ValueError(f"`{name}` must be positive and finite, not {given!r}.")
-    return min(float(seconds), _LONGEST_TIMEOUT)
 
 
 def _checked_group(group: Any) -> dist.ProcessGroup | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
+from torchdelta.arrays import Ints
 from torchdelta.capture.comparing import rows_unlike
 from torchdelta.capture.inventory import Entry
 from torchdelta.capture.plan import Growth, Tip
@@ -16,7 +17,6 @@ from torchdelta.storage.codecs import can_encode
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest
 from torchdelta.tracking import ModelDeltaTracker
-from torchdelta.tracking.dirty import Ids
 
 logger = logging.getLogger("torchdelta")
 
@@ -58,8 +58,8 @@ class PublishRecorder(Recorder):
         return number
 
     def _complete(
-        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ids]
-    ) -> dict[str, Ids]:
+        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ints]
+    ) -> dict[str, Ints]:
         if self.tip is None:
             return rows
         if is_inherited := self.tip.manifest.number == self._inherited:

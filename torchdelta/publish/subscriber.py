@@ -7,21 +7,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from numbers import Real
 
 import torch
 from torch import nn
 
+from torchdelta.arguments import is_number
 from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model
-from torchdelta.errors import (
-    CheckpointError,
-    Damaged,
-    Misfit,
-    TorchDeltaError,
-    Unusable,
-    describe,
-)
+from torchdelta.errors import CheckpointError, Damaged, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.gate import Gate
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
@@ -106,7 +99,7 @@ class Subscriber:
         """Starts a thread that polls until `close()`: by default every 0.02 s, or 0.5 s by URL."""
         if interval is None:
             interval = _LOCAL_INTERVAL if self._log.directory.is_local else _REMOTE_INTERVAL
-        if isinstance(interval, bool) or not isinstance(interval, Real) or not float(interval) > 0:
+        if not (is_number(interval) and interval > 0):
             raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")
         if self._follower is None or not self._follower.is_alive():  # A fork leaves it behind.
             self._closed = threading.Event()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from torchdelta.arrays import no_ints
 from torchdelta.errors import TorchDeltaError, describe
 from torchdelta.storage import json_text, tagged
 from torchdelta.storage.codecs import LOSSLESS, Parts
@@ -162,7 +163,7 @@ class Chain:
             for layer in chain._layers(name)
             if layer.ids is not None
         ]
-        starts = np.sort(np.concatenate([np.empty(0, np.int64), *marks]))[count::count].tolist()
+        starts = np.sort(np.concatenate([no_ints(), *marks]))[count::count].tolist()
         starts = sorted({_LEAST_ID, *starts})
         return zip(starts, [*starts[1:], _GREATEST_ID + 1], strict=True)
 

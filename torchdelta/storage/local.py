@@ -16,13 +16,7 @@ import numpy as np
 import torch
 import xxhash
 
-from torchdelta.storage.directory import (
-    Chunks,
-    Directory,
-    PathLike,
-    check_limit,
-    check_size,
-)
+from torchdelta.storage.directory import Chunks, Directory, PathLike, check_limit, check_size
 from torchdelta.storage.mapping import map_tensors
 
 _BLOCK_BYTES = 4 << 20

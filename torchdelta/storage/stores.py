@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from torchdelta.arguments import is_number
 from torchdelta.storage.directory import Directory, PathLike, StorageOptions
 from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.remote import RemoteDirectory
@@ -33,7 +33,7 @@ def open_directory(
         raise TypeError(f"`storage_options` must be a dict, not {type(storage_options).__name__}.")
     options = dict(storage_options or {})
     seconds = options.pop("retry_seconds", retry_seconds)
-    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 <= float(seconds) < 1e9:
+    if not (is_number(seconds) and 0 <= seconds < 1e9):
         raise ValueError(f"`retry_seconds` must be a number of seconds, not {seconds!r}.")
     if "://" not in url or scheme in LocalFileSystem.protocol:
         return LocalDirectory(LocalFileSystem._strip_protocol(url))

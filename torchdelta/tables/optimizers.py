@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta.optimizer_steps import parameters_of
 from torchdelta.tables.registry import torchrec_support
 
 
@@ -28,10 +29,6 @@ def wrappers(given: Iterable[Optimizer]) -> list[Optimizer]:
 
 def is_wrapper(optimizer: Optimizer) -> bool:
     return _inner(optimizer) is not None
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
-from torchdelta.capture.hook import checked_step
 from torchdelta.capture.inventory import PLAN
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.storage.chain import Chain
@@ -48,9 +47,7 @@ def recorded_plan(
     def read(log: VersionLog, number: int) -> Chain:
         return Chain(log, log.manifest(number), wanted=lambda name: name.startswith(PLAN))
 
-    chain = open_version(
-        VersionLog(path, storage_options), None if step is None else checked_step(step), read
-    )
+    chain = open_version(VersionLog(path, storage_options), step, read)
     for name, spec in chain.specs.items():
         record = json.loads(bytes(raw_bytes(chain.read(name, 0, spec.shape[0])[1])))
         return RecordedPlan(plan_from_json(record["plan"]), record["hash"], record["name"])

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,6 +20,7 @@ from torchrec.modules.fused_embedding_modules import (
     FusedEmbeddingCollection,
 )
 
+from torchdelta.arrays import all_below
 from torchdelta.storage.tensors import Shard, Spec, blank
 from torchdelta.tables.base import OnChange, Removable, RowTable, Span, Table
 from torchdelta.tables.placement import Placement
@@ -247,7 +247,7 @@ def _watch_update(
 def rows_hit(ids: torch.Tensor, rows: int) -> torch.Tensor:
     """The rows that a kernel takes those local ids for: one that is out of range means row 0."""
     ids = ids.to("cpu", torch.int64)
-    if ids.numpy().view(np.uint64).max(initial=0) < rows:  # As unsigned, negative ids are large.
+    if all_below(ids.numpy(), rows):
         return ids
     return ids.where((ids >= 0) & (ids < rows), 0)
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
 
+from torchdelta.arrays import Ints
 from torchdelta.tables import RowTable, Table
 from torchdelta.torchrec.tables import ShardedTable, rows_hit
 from torchdelta.tracking import DeltaTracker
-from torchdelta.tracking.dirty import Ids
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.watch import TableWatch
 from torchdelta.tracking.watches import Watch
@@ -82,14 +82,14 @@ class _ReportedWatch(TableWatch):
     def __init__(self, name: str, table: RowTable, optimizers: Any, trec: Any) -> None:
         super().__init__(name, table, optimizers, shared=False)
         self._trec, self.fqn = trec, trec.table_to_fqn.get(table.short_name)
-        self.latest: Ids | None = None
+        self.latest: Ints | None = None
 
     def notice_outside_writes(self, own_writes: int = 0, *, may_grow: bool = False) -> None:
         super().notice_outside_writes(own_writes, may_grow=may_grow)
         if reason := self._why_missed():
             self.mark_all(f"TorchRec's tracker {reason}. Use `td.DeltaTracker` for small deltas.")
 
-    def take(self, consumer: str) -> Ids | None:
+    def take(self, consumer: str) -> Ints | None:
         ids = super().take(consumer)
         if self.latest is not None:  # Their backward may be still to come.
             self.dirty.put_back(consumer, self.latest)

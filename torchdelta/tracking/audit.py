@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.errors import TrackingError
 from torchdelta.tracking.base import HOOK_CONSUMERS
-from torchdelta.tracking.dirty import Ids, sorted_unique
-from torchdelta.tracking.optimizers import as_bits, rows_with_bits
+from torchdelta.tracking.bits import differing_rows
 from torchdelta.tracking.watches import Watch
 
 _CONSUMER = HOOK_CONSUMERS + "audit"
@@ -22,18 +22,18 @@ class Audit:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         watch.register(_CONSUMER, keep_values=False)
-        self._copy = self._bits()
+        self._copy = self._snapshot()
 
     def check(self) -> None:
         marked = self._watch.take(_CONSUMER)
-        (old_ids, earlier), self._copy = self._copy, self._bits()
+        (old_ids, earlier), self._copy = self._copy, self._snapshot()
         if marked is None:
             return
         ids, now = self._copy
         both, old_places, places = np.intersect1d(old_ids, ids, True, return_indices=True)
         changed = [np.setxor1d(old_ids, ids, True)]
         for key in now.keys() & earlier.keys():
-            changed.append(both[rows_with_bits(now[key][places] ^ earlier[key][old_places])])
+            changed.append(both[differing_rows(now[key][places], earlier[key][old_places])])
         missed = np.setdiff1d(sorted_unique(changed), marked, assume_unique=True)
         if len(missed):
             self._watch.declare(missed)  # A caller that goes on loses nothing.
@@ -43,6 +43,6 @@ class Audit:
                 "`tracker.mark(table, ids)`."
             )
 
-    def _bits(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+    def _snapshot(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
         ids, tensors = self._watch.contents()
-        return ids, {key: as_bits(tensor.detach()).clone() for key, tensor in tensors.items()}
+        return ids, {key: tensor.detach().clone() for key, tensor in tensors.items()}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdelta.arrays import Ints
 from torchdelta.tables import Table
-from torchdelta.tracking.dirty import Ids
 
 
 class TableNames:
@@ -50,7 +50,7 @@ class TableNames:
         )
 
 
-def as_ids(table: str, given: Any) -> Ids:
+def as_ids(table: str, given: Any) -> Ints:
     try:
         if getattr(given, "is_nested", False) or hasattr(given, "lengths_or_none"):  # Jagged.
             given = given.values()

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta.arrays import Ints
+from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.tables import RecordTable, RowTable, Table, find_tables
 from torchdelta.tables.optimizers import is_wrapper, working_optimizers
 from torchdelta.tracking.audit import Audit
@@ -22,8 +24,6 @@ from torchdelta.tracking.base import (
     UniqueRows,
 )
 from torchdelta.tracking.batch_ids import TableNames, as_ids
-from torchdelta.tracking.dirty import Ids
-from torchdelta.tracking.listeners import listen_to_optimizers
 from torchdelta.tracking.record_watch import RecordWatch
 from torchdelta.tracking.watch import TableWatch
 from torchdelta.tracking.watches import Watch
@@ -209,15 +209,15 @@ class DeltaTracker(ModelDeltaTracker):
             )
         return self._watches[table]
 
-    def _batch_ids(self, table: str, given: Any) -> Ids:
+    def _batch_ids(self, table: str, given: Any) -> Ints:
         is_raw = self._watch(table).table.takes_raw_ids
         return as_ids(table, given) if is_raw else self._checked(table, given)
 
-    def _rows(self, table: str, given: Any) -> Ids:
+    def _rows(self, table: str, given: Any) -> Ints:
         """The rows that `mark` is told of."""
         return self._checked(table, given)
 
-    def _checked(self, table: str, given: Any) -> Ids:
+    def _checked(self, table: str, given: Any) -> Ints:
         watch, ids = self._watch(table), as_ids(table, given)
         if watch.stray(ids):
             self._follow_tables()  # A larger one may have replaced it.
@@ -232,7 +232,7 @@ def _weight_id(table: Table) -> int:
 
 def _warn_of_strangers(model: nn.Module, optimizers: list[Optimizer]) -> None:
     own = set(map(id, model.parameters()))
-    stepped = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    stepped = {id(p) for each in optimizers for p in parameters_of(each)}
     if stepped and own.isdisjoint(stepped):
         logger.warning("The tracker's optimizer has none of its model's parameters. Check both.")
 

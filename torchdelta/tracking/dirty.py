@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Ids = NDArray[np.int64]
+from torchdelta.arrays import Ints, without_repeats
 
 _SORTED_SHARE = 1 / 128  # Of the rows. Past it, sorting the ids costs more than scanning a map.
 _LISTED_BYTES_A_ROW = 0.25
@@ -52,16 +52,16 @@ class DirtyRows:
             resized.register(consumer)
         return resized
 
-    def mark(self, ids: Ids | None) -> None:
+    def mark(self, ids: Ints | None) -> None:
         """Marks rows, or all for None, for every consumer."""
         marked = self._packed(ids)
         for window in self._windows.values():
             self._add(window, marked)
 
-    def put_back(self, consumer: str, ids: Ids | None) -> None:
+    def put_back(self, consumer: str, ids: Ints | None) -> None:
         self._add(self._windows[consumer], self._packed(ids))
 
-    def read(self, consumer: str) -> Ids | None:
+    def read(self, consumer: str) -> Ints | None:
         """The consumer's dirty ids, sorted, or None for all rows."""
         window = self._windows[consumer]
         if window.everything:
@@ -72,18 +72,18 @@ class DirtyRows:
         elif len(ids) > self.rows * _SORTED_SHARE:
             marked = np.zeros(self.rows, np.bool_)
         else:
-            return _without_repeats(ids)
+            return without_repeats(ids)
         marked[ids.astype(np.intp)] = True
         return _places(marked)
 
-    def take(self, consumer: str) -> Ids | None:
+    def take(self, consumer: str) -> Ints | None:
         ids, window = self.read(consumer), self._windows[consumer]
         if window.is_mapped:
             window.plane &= ~window.bit
         self._windows[consumer] = _Window(window.plane, window.bit)
         return ids
 
-    def _packed(self, ids: Ids | None) -> bytes | None:
+    def _packed(self, ids: Ints | None) -> bytes | None:
         """As bytes, which compare fast, and which the caller cannot change."""
         return None if ids is None else ids.astype(self._id_type).tobytes()
 
@@ -106,20 +106,7 @@ class DirtyRows:
         window.listed, window.listed_bytes, window.is_mapped = [], 0, True
 
 
-def sorted_unique(parts: list[Ids]) -> Ids:
-    """The union of `parts`."""
-    return _without_repeats(np.concatenate([np.empty(0, np.int64), *parts]))
-
-
-def _without_repeats(ids: NDArray[Any]) -> Ids:
-    """Sorts in place, which is several times faster than `np.unique`'s hash table."""
-    ids.sort()
-    first = np.ones(len(ids), np.bool_)
-    np.not_equal(ids[1:], ids[:-1], out=first[1:])
-    return ids.compress(first).astype(np.int64, copy=False)
-
-
-def _places(marked: NDArray[np.bool_]) -> Ids:
+def _places(marked: NDArray[np.bool_]) -> Ints:
     """As `np.flatnonzero`, which is slow where marks are sparse. So it drops empty runs first."""
     if np.count_nonzero(marked) > len(marked) // 20:
         return np.flatnonzero(marked).astype(np.int64, copy=False)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from torchdelta.tracking.dirty import Ids, sorted_unique
+from torchdelta.arrays import Ints, sorted_unique
 
 
 class FirstValues:
     def __init__(self, rows: int) -> None:
         self._known = np.zeros(rows, np.bool_)
-        self._ids: list[Ids] = []
+        self._ids: list[Ints] = []
         self._values: list[torch.Tensor] = []
 
-    def record(self, weight: torch.Tensor, ids: Ids | None) -> None:
+    def record(self, weight: torch.Tensor, ids: Ints | None) -> None:
         """Copies the rows that are new to the window; call it before they change."""
         fresh = np.flatnonzero(~self._known) if ids is None else ids[~self._known[ids]]
         if len(fresh):
@@ -38,7 +38,7 @@ class FirstValues:
             self._known[ids] = False
         self._ids, self._values = [], []
 
-    def put_back(self, ids: Ids | None, values: torch.Tensor) -> None:
+    def put_back(self, ids: Ints | None, values: torch.Tensor) -> None:
         ids = np.arange(len(values)) if ids is None else ids
         self._known[ids] = True
         # In front, because these are older than any recorded since.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import optim
 
-from torchdelta.tracking.dirty import Ids
+from torchdelta.arrays import Ints
+from torchdelta.tracking.bits import rows_with_bits
 
 _USE_SPARSE = "Build the table with sparse=True, and train it with SGD, Adagrad or SparseAdam."
 _ROW_WISE_ADAGRAD = ("torchrec.optim.rowwise_adagrad", "RowWiseAdagrad")
@@ -37,20 +37,8 @@ def why_every_row_moves(
     return None
 
 
-def rows_with_gradient(gradient: torch.Tensor) -> Ids:
+def rows_with_gradient(gradient: torch.Tensor) -> Ints:
     if gradient.is_sparse:
         # A copy, because numpy() would stop torch from growing the gradient in place.
         return gradient._indices()[0].to("cpu", copy=True).numpy()
     return rows_with_bits(gradient.detach())
-
-
-def rows_with_bits(values: torch.Tensor) -> Ids:
-    """The rows in which any bit is set, so that -0.0 counts."""
-    return np.flatnonzero(as_bits(values).any(dim=1).cpu().numpy())
-
-
-def as_bits(values: torch.Tensor) -> torch.Tensor:
-    """The rows as integers, which compare by their bits even where floats are NaN."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(values.itemsize, torch.int64)
-    rows = values.contiguous().view(integers)
-    return rows.flatten(1) if rows.dim() > 1 else rows[:, None]

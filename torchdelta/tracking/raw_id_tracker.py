@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.tables import SlotTable, Table
 from torchdelta.tracking.base import HOOK_CONSUMERS, UniqueRows
 from torchdelta.tracking.batch_ids import as_ids
 from torchdelta.tracking.delta_tracker import DeltaTracker
-from torchdelta.tracking.dirty import Ids, sorted_unique
 from torchdelta.tracking.watch import TableWatch
 from torchdelta.tracking.watches import Watch
 
@@ -51,7 +51,7 @@ class RawIdTracker(DeltaTracker):
                 found[name] = UniqueRows(ids, watch.by_raw_id(consumer, ids.numpy(), by_slot))
         return found
 
-    def _rows(self, table: str, given: Any) -> Ids:
+    def _rows(self, table: str, given: Any) -> Ints:
         if not isinstance(watch := self._watch(table), _SlotWatch):
             return super()._rows(table, given)
         rows = watch.table.rows_of(torch.from_numpy(as_ids(table, given)))
@@ -72,7 +72,7 @@ class _FirstOwners:
     def __init__(self, rows: int) -> None:
         self.known, self.held = np.zeros(rows, np.bool_), np.zeros(rows, np.bool_)
         self.owners = np.zeros(rows, np.int64)
-        self.taken: tuple[Ids, Ids, Any] | None = None
+        self.taken: tuple[Ints, Ints, Any] | None = None
 
 
 class _SlotWatch(TableWatch):
@@ -87,7 +87,7 @@ class _SlotWatch(TableWatch):
         if not consumer.startswith(HOOK_CONSUMERS):
             self._stores[consumer] = _FirstOwners(self.dirty.rows)
 
-    def mark(self, ids: Ids | None) -> None:
+    def mark(self, ids: Ints | None) -> None:
         rows = self.table.rows
         if rows != self.dirty.rows:
             self._stores, ids = {consumer: _FirstOwners(rows) for consumer in self._stores}, None
@@ -105,14 +105,14 @@ class _SlotWatch(TableWatch):
         slots = torch.from_numpy(rows)[held][order] + self.offset
         return RawIds(ids, slots, earlier[self.table.rows_of(earlier) < 0])
 
-    def by_raw_id(self, consumer: str, ids: Ids, by_slot: torch.Tensor) -> torch.Tensor:
+    def by_raw_id(self, consumer: str, ids: Ints, by_slot: torch.Tensor) -> torch.Tensor:
         earlier, places = self._first_owners(consumer, self.read(consumer) - self.offset)
         _, wanted, found = np.intersect1d(ids, earlier, return_indices=True)
         values = by_slot.new_zeros(len(ids), *by_slot.shape[1:])
         values[wanted] = by_slot[places[found]]
         return values
 
-    def take(self, consumer: str) -> Ids | None:
+    def take(self, consumer: str) -> Ints | None:
         ids = super().take(consumer)
         if store := self._stores.get(consumer):
             rows = np.arange(self.dirty.rows) if ids is None else ids - self.offset
@@ -120,13 +120,13 @@ class _SlotWatch(TableWatch):
             store.known[rows] = store.held[rows] = False
         return ids
 
-    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None:
+    def put_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         super().put_back(consumer, ids, values)
         if (store := self._stores.get(consumer)) and store.taken:
             rows, owners, held = store.taken
             store.known[rows], store.owners[rows], store.held[rows] = True, owners, held
 
-    def _first_owners(self, consumer: str, rows: Ids) -> tuple[Ids, Ids]:
+    def _first_owners(self, consumer: str, rows: Ints) -> tuple[Ints, Ints]:
         """The ids that had some of `rows` when the window began, and their places in `rows`."""
         store = self._stores[consumer]
         places = np.flatnonzero(store.held[rows])

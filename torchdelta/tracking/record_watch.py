@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdelta.arrays import Ints, no_ints, sorted_unique
 from torchdelta.tables import RecordTable
 from torchdelta.tracking.base import HOOK_CONSUMERS
-from torchdelta.tracking.dirty import Ids, sorted_unique
 from torchdelta.tracking.watches import Watch
 
 _LEAST_MERGE = 1 << 14
@@ -22,12 +22,12 @@ class _Window:
     """Lists of ids, oldest first, which are merged whenever they have doubled."""
 
     values: list[torch.Tensor] | None
-    ids: list[Ids] = field(default_factory=list)
+    ids: list[Ints] = field(default_factory=list)
     size: int = 0
     merged_size: int = 0
     everything: bool = False
 
-    def add(self, ids: Ids, values: torch.Tensor | None) -> None:
+    def add(self, ids: Ints, values: torch.Tensor | None) -> None:
         self.ids.append(ids)
         self.size += len(ids) + 16
         if self.values is not None and values is not None:
@@ -35,7 +35,7 @@ class _Window:
         if self.size > 2 * self.merged_size + _LEAST_MERGE:
             self.merge()
 
-    def merge(self) -> Ids:
+    def merge(self) -> Ints:
         if self.values:
             ids, first = np.unique(np.concatenate(self.ids), return_index=True)
             self.values = [torch.cat(self.values)[torch.from_numpy(first)]]
@@ -57,7 +57,7 @@ class RecordWatch(Watch):
         self.notice_outside_writes()
         self._windows[consumer] = _Window([] if keep_values else None)
 
-    def declare(self, ids: Ids | None) -> None:
+    def declare(self, ids: Ints | None) -> None:
         if ids is not None:
             self._on_change(self.table.read(torch.from_numpy(sorted_unique([ids])))[0])
         for window in self._windows.values():
@@ -68,7 +68,7 @@ class RecordWatch(Watch):
             self._version = version
             self.declare(None)
 
-    def read(self, consumer: str) -> Ids:
+    def read(self, consumer: str) -> Ints:
         window = self._windows[consumer]
         if window.everything:
             for ids, records in self.table.snapshot():
@@ -80,15 +80,15 @@ class RecordWatch(Watch):
         if window.values is None:
             return None
         self.read(consumer)
-        return window.values[0].clone() if window.values else self._embeddings(sorted_unique([]))
+        return window.values[0].clone() if window.values else self._embeddings(no_ints())
 
-    def take(self, consumer: str) -> Ids | None:
+    def take(self, consumer: str) -> Ints | None:
         window = self._windows[consumer]
         self._windows[consumer] = _Window(None if window.values is None else [])
         # With first values, the ids must be listed to go with them.
         return None if window.everything and window.values is None else window.merge()
 
-    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None:
+    def put_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         window = self._windows[consumer]
         window.everything |= ids is None
         if ids is not None:
@@ -96,7 +96,7 @@ class RecordWatch(Watch):
             if window.values is not None and values is not None:
                 window.values.insert(0, values)
 
-    def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+    def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
         chunks = [self.table.read(torch.empty(0, dtype=torch.int64)), *self.table.snapshot()]
         ids, records = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return ids.numpy(), {"records": records}
@@ -113,7 +113,7 @@ class RecordWatch(Watch):
             else:
                 window.add(ids, values)
 
-    def _embeddings(self, ids: Ids) -> torch.Tensor:
+    def _embeddings(self, ids: Ints) -> torch.Tensor:
         """As a replica reads them now: zeros for an id that has no row yet."""
         found, records = self.table.read(torch.from_numpy(ids))
         values = records.new_zeros(len(ids), self.table.width(for_serving=True))

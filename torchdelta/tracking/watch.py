@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch.optim import Optimizer
 
+from torchdelta.arrays import Ints, all_below
 from torchdelta.tables import RowTable
-from torchdelta.tracking.dirty import DirtyRows, Ids
+from torchdelta.tracking.dirty import DirtyRows
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
@@ -67,20 +68,20 @@ class TableWatch(Watch):
         span = self.table.span
         return span.first_row if span else 0
 
-    def declare(self, ids: Ids | None) -> None:
+    def declare(self, ids: Ints | None) -> None:
         if ids is not None and self.table.is_sharded:
             ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.rows)]
             ids = ids - self.offset
         self.mark(ids)
 
-    def stray(self, ids: Ids) -> str | None:
+    def stray(self, ids: Ints) -> str | None:
         rows = span.all_rows if (span := self.table.span) else self.table.rows
-        if not len(ids) or int(ids.view(np.uint64).max()) < rows:
+        if all_below(ids, rows):
             return None
         first = ids[(ids < 0) | (ids >= rows)][0]
         return f"Id {first} is out of range for table {self.name!r}, which has {rows:,} rows."
 
-    def read(self, consumer: str) -> Ids:
+    def read(self, consumer: str) -> Ints:
         ids = self.dirty.read(consumer)
         ids = np.arange(self.dirty.rows) if ids is None else ids
         return ids + self.offset if self.offset else ids
@@ -89,19 +90,19 @@ class TableWatch(Watch):
         kept = self._first_values.get(consumer)
         return None if kept is None else kept.read(self.table.by_row(self.table.weight))
 
-    def take(self, consumer: str) -> Ids | None:
+    def take(self, consumer: str) -> Ints | None:
         if consumer in self._first_values:
             self._first_values[consumer].clear()
         ids = self.dirty.take(consumer)
         return ids + self.offset if ids is not None and self.offset else ids
 
-    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None:
+    def put_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         ids = None if ids is None else ids - self.offset
         self.dirty.put_back(consumer, ids)
         if values is not None:
             self._first_values[consumer].put_back(ids, values)
 
-    def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+    def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
         return np.arange(self.table.rows) + self.offset, {
             key: self.table.by_row(tensor) for key, tensor in self.tensors().items()
         }
@@ -118,11 +119,7 @@ class TableWatch(Watch):
                     found[index, key] = value
         return found
 
-    def holds(self, ids: Ids) -> bool:
-        # As unsigned numbers, negative ids are out of range too.
-        return not len(ids) or int(ids.view(np.uint64).max()) < self.table.rows
-
-    def mark(self, ids: Ids | None) -> None:
+    def mark(self, ids: Ints | None) -> None:
         if (rows := self.table.rows) != self.dirty.rows:
             self.dirty, ids = self.dirty.resized(rows), None
             self._first_values = {name: FirstValues(rows) for name in self._first_values}
@@ -207,7 +204,7 @@ class TableWatch(Watch):
             return
         found = table.looked_up(args, kwargs)
         ids = None if found is None else _readable(found)
-        if ids is None or not self.holds(ids):  # For bad ids, the lookup raises its own error.
+        if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
             if ids is None and table.lookup_writes:
                 self.mark_all("max_norm rewrites rows that its arguments do not name. Remove it.")
             return
@@ -219,7 +216,7 @@ class TableWatch(Watch):
         if self.table.lookup_writes:
             self.notice_outside_writes(own_writes=1)
 
-    def _expect_gradient(self, weight: torch.Tensor, ids: Ids) -> None:
+    def _expect_gradient(self, weight: torch.Tensor, ids: Ints) -> None:
         if self._hooked_weight is None or self._hooked_weight() is not weight:
             self._hooked_weight = weakref.ref(weight)
             self._handles.append(weight.register_hook(WeakHook(self._check_gradient)))
@@ -241,7 +238,7 @@ class TableWatch(Watch):
         return {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
 
 
-def _readable(ids: torch.Tensor) -> Ids | None:
+def _readable(ids: torch.Tensor) -> Ints | None:
     try:
         return ids.detach().cpu().numpy().astype(np.int64, copy=False).ravel()
     except (RuntimeError, TypeError):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from torchdelta.arrays import Ints
 from torchdelta.tables import Table
 from torchdelta.tables.base import Handles
-from torchdelta.tracking.dirty import Ids
 from torchdelta.tracking.listeners import WeakHook
 
 
@@ -27,10 +27,10 @@ class Watch(ABC):
     def register(self, consumer: str, *, keep_values: bool) -> None: ...
 
     @abstractmethod
-    def declare(self, ids: Ids | None) -> None:
+    def declare(self, ids: Ints | None) -> None:
         """Marks rows, or all, for every consumer. Those of other ranks are passed over."""
 
-    def stray(self, ids: Ids) -> str | None:
+    def stray(self, ids: Ints) -> str | None:
         """What is wrong with the first id that is no row's, if there is one."""
         return None
 
@@ -38,7 +38,7 @@ class Watch(ABC):
     def notice_outside_writes(self) -> None: ...
 
     @abstractmethod
-    def read(self, consumer: str) -> Ids:
+    def read(self, consumer: str) -> Ints:
         """The dirty rows, sorted."""
 
     @abstractmethod
@@ -46,14 +46,14 @@ class Watch(ABC):
         """One for each row of `read`, if the consumer keeps them."""
 
     @abstractmethod
-    def take(self, consumer: str) -> Ids | None:
+    def take(self, consumer: str) -> Ints | None:
         """As `read`, but None for all rows, and it starts a new window."""
 
     @abstractmethod
-    def put_back(self, consumer: str, ids: Ids | None, values: torch.Tensor | None) -> None: ...
+    def put_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None: ...
 
     @abstractmethod
-    def contents(self) -> tuple[Ids, dict[Any, torch.Tensor]]:
+    def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
         """For an audit: all of this rank's rows, and the tensors that have an entry for each."""
 
     @abstractmethod

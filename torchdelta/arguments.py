@@ -1,0 +1,54 @@
+"""Checks of the numbers and choices that users pass. Each returns the value in its plain form."""
+
+from __future__ import annotations
+
+import math
+from datetime import timedelta
+from numbers import Integral, Real
+from typing import Any
+
+_LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit gloo's clock, in nanoseconds.
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    if not is_whole(value):
+        raise TypeError(f"`{name}` must be a whole number, not {value!r}.")
+    if value < low or (high is not None and value > high):
+        allowed = f"{low:,} or more" if high is None else f"from {low:,} to {high:,}"
+        raise ValueError(f"`{name}` must be {allowed}, not {value}.")
+    return int(value)
+
+
+def optional_step(step: Any) -> int | None:
+    return None if step is None else whole_number("step", step, low=0)
+
+
+def magnitude(name: str, value: Any) -> float:
+    if not is_number(value):
+        raise TypeError(f"`{name}` must be a number, not {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"`{name}` must be finite and not negative, not {value}.")
+    return float(value)
+
+
+def timeout_seconds(name: str, value: Any) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not is_number(seconds):
+        raise TypeError(f"`{name}` must be a number of seconds or a timedelta, not {value!r}.")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"`{name}` must be positive and finite, not {value!r}.")
+    return min(float(seconds), _LONGEST_TIMEOUT)
+
+
+def one_of(name: str, value: Any, *choices: Any) -> Any:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value

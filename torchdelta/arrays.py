@@ -1,0 +1,38 @@
+"""Numpy arrays of ids, and quick ways to order and check them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
+
+
+def no_ints() -> Ints:
+    return np.empty(0, np.int64)
+
+
+def sorted_unique(parts: list[Ints]) -> Ints:
+    """The union of `parts`."""
+    return without_repeats(np.concatenate([no_ints(), *parts]))
+
+
+def without_repeats(ids: NDArray[Any]) -> Ints:
+    """Sorts in place, which is several times faster than `np.unique`'s hash table."""
+    ids.sort()
+    first = np.ones(len(ids), np.bool_)
+    np.not_equal(ids[1:], ids[:-1], out=first[1:])
+    return ids.compress(first).astype(np.int64, copy=False)
+
+
+def group_order(groups: Ints, count: int) -> NDArray[np.intp]:
+    """A stable argsort of numbers below `count`. Numpy sorts 16-bit keys in linear time."""
+    return np.argsort(groups.astype(np.uint16) if count <= 2**16 else groups, kind="stable")
+
+
+def all_below(ids: Ints, rows: int) -> bool:
+    """Whether each is a row of so many. One pass does: as unsigned, negative ids are large."""
+    return not len(ids) or int(ids.view(np.uint64).max()) < rows

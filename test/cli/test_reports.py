@@ -19,7 +19,7 @@ from test.support.runs import Run, file_of, flip_bit
 from test.support.serving import Publishing, contents, folder
 from torchdelta.capture import shares
 from torchdelta.cli import main
-from torchdelta.storage import chain
+from torchdelta.storage import blocks
 
 ARGUMENTS = {
     **{name: [] for name in ("ls", "inspect", "verify", "compact", "gc")},
@@ -31,7 +31,7 @@ ARGUMENTS = {
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(chain, "BLOCK_BYTES", 7000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 7000)
     return Run(tmp_path / "log", Towers(norm=True)).train_and_save(4)
 
 
@@ -217,7 +217,7 @@ def test_odd_tensors_go_through_every_command(cli, tmp_path):
 def peak_growth(_, small, large):
     # Or glibc would keep freed blocks, by an amount that varies from run to run.
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD
-    chain.BLOCK_BYTES = 1 << 20
+    blocks.BLOCK_BYTES = 1 << 20
     peaks = []
     for path in (small, large):  # The first loads the code.
         for name, more in {**ARGUMENTS, "export": [f"{path}.safetensors"]}.items():

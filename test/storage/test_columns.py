@@ -9,7 +9,8 @@ import torch
 from test.support.models import assert_same
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.gather import gather_state
-from torchdelta.storage import chain
+from torchdelta.storage import blocks
+from torchdelta.storage.chain import Chain
 from torchdelta.storage.compaction import compact
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest, Piece
@@ -43,16 +44,16 @@ def commit(log, number, expected, ids, cuts, codec):
 
 @pytest.mark.parametrize("codec", [None, "float16", "int8"])
 def test_each_strip_keeps_its_own_encoding(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr(chain, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 300)
     log, expected = VersionLog(tmp_path), torch.empty(ROWS, WIDTH)
     commit(log, 1, expected, None, [6], codec)
     commit(log, 2, expected, [1, 7, 19], [4, 8], codec)
     commit(log, 3, expected, [0, 7], [], codec)
     for kind in ("delta", "base"):
-        stored = chain.Chain(log, log.manifest(3))
-        blocks = [stored.read(NAME, *block)[1] for block in stored.blocks(NAME)]
-        assert stored.manifest.kind == kind and len(blocks) > 2
-        assert_same(torch.cat(blocks), expected)
+        stored = Chain(log, log.manifest(3))
+        read = [blocks.read_block(stored, NAME, *at)[1] for at in blocks.blocks_of(stored, NAME)]
+        assert stored.manifest.kind == kind and len(read) > 2
+        assert_same(torch.cat(read), expected)
         filled = torch.empty(ROWS, WIDTH)
         stored.fill({NAME: [Shard.whole(filled)]}, {})
         assert_same(filled, expected)

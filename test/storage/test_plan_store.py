@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchdelta.errors import PlanFileError, PlanMismatchError
-from torchdelta.storage import plan_store
+from torchdelta.storage import plan_file
+from torchdelta.storage.differences import differences
 from torchdelta.storage.plan_store import PlanStore
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "plans-1"
@@ -83,7 +84,7 @@ def test_what_is_not_json_is_refused(store, bad):
 
 
 def test_the_deepest_plan_that_saves_also_loads(store):
-    depth = plan_store.MAX_DEPTH - 1
+    depth = plan_file.MAX_DEPTH - 1
     deep = json.loads("[" * depth + "]" * depth)
     store.save("job", deep, CONTEXT)
     assert store.load("job", CONTEXT) == deep
@@ -123,7 +124,7 @@ def test_damage_is_named(tmp_path, damage, reason):
 
 
 def test_a_plan_too_large_to_read_is_not_written(store, monkeypatch):
-    monkeypatch.setattr(plan_store, "MAX_BYTES", 100)
+    monkeypatch.setattr(plan_file, "MAX_BYTES", 100)
     with pytest.raises(ValueError, match="limit"):
         store.save("job", PLAN, CONTEXT)
     assert store.names() == []
@@ -151,7 +152,7 @@ def test_any_json_is_kept_and_any_change_is_named(first, second):
     store = PlanStore("memory://any-json")
     name = store.save("job", [first], {"x": first})
     assert store.load("job", {"x": first}) == [first]
-    changes = plan_store.differences({"x": first}, {"x": second})
+    changes = differences({"x": first}, {"x": second})
     assert bool(changes) == (name != store.name("job", {"x": second}))
     assert all(change.isprintable() for change in changes)
 

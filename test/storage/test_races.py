@@ -111,7 +111,7 @@ def test_a_restart_whose_base_vanishes_under_it_writes_the_tables_whole(run, int
     def delete():
         next(folder(run.path, 1).glob("*tables*")).unlink()
 
-    interpose(Chain, "read", delete)
+    interpose(Chain, "layers", delete)
     again = Publishing(run.path, run.model).publish()
     assert kinds(run.path)[-1] == "base"
     assert_same(td.load_state_dict(run.path), again.published[0])

@@ -28,7 +28,7 @@ import torchdelta as td
 from test.support.models import Towers
 from test.support.runs import Run
 from torchdelta.cli import main
-from torchdelta.storage import plan_store
+from torchdelta.storage import plan_file
 from torchdelta.storage.tensors import raw_bytes
 
 ODD_VALUES = [
@@ -187,7 +187,7 @@ class PlanFuzzer:
     def try_once(self, draw):
         plan = mutated(self.whole, draw)
         with suppress(KeyError, ValueError):
-            plan["checksum"] = plan_store._checksum(plan["job"], plan["context"], plan["plan"])
+            plan["checksum"] = plan_file._checksum(plan["job"], plan["context"], plan["plan"])
         self.file.write_bytes(as_text(plan, draw))
         for context in (self.context, {}):
             try:

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from torchdelta.arrays import Ints, sorted_unique
+from torchdelta.capture.dirty_rows import dirty_on_any_rank
 from torchdelta.capture.inventory import Entry
-from torchdelta.capture.replicas import dirty_on_any_rank
 from torchdelta.comm import Team
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.storage.chain import Chain, row_blocks
+from torchdelta.storage.blocks import read_block, row_blocks
+from torchdelta.storage.chain import Chain
 from torchdelta.storage.tensors import Spec
 from torchdelta.tracking.bits import differing_rows
 
@@ -41,7 +42,7 @@ def _compare(chain: Chain, name: str, entry: Entry, team: Team) -> Ints:
         stretch = len(tensor) * index // size, len(tensor) * (index + 1) // size
         for start, stop in row_blocks(Spec.of(tensor), *stretch):
             live = codec.decode(codec.encode(tensor[start:stop].cpu()), tensor.dtype)
-            _, stored = chain.read(name, corner[0] + start, corner[0] + stop)
+            _, stored = read_block(chain, name, corner[0] + start, corner[0] + stop)
             for dim in range(1, tensor.dim()):
                 stored = stored.narrow(dim, corner[dim], tensor.shape[dim])
             differing = differing_rows(live, stored)

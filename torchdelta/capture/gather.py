@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from torchdelta.capture.drafts import Draft
@@ -14,42 +13,11 @@ from torchdelta.capture.inventory import Entry
 from torchdelta.capture.shares import Unit, total_bytes
 from torchdelta.errors import CheckpointError
 from torchdelta.storage import tagged
+from torchdelta.storage.arena import Arena
 from torchdelta.storage.chain import STATE_ENTRY
 from torchdelta.storage.manifest import Piece
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
 from torchdelta.storage.tensors import Spec, checked_spec
-
-_ALIGNMENT = 64
-_HEADROOM = 1.25
-
-
-class Arena:
-    """One buffer for every capture: fresh memory would cost more in page faults than the copy."""
-
-    def __init__(self) -> None:
-        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._used = 0
-
-    def reset(self, units: Sequence[Unit]) -> None:
-        """Makes room for `units`. What was gathered before must have been written."""
-        self._grow(sum(unit.nbytes + _ALIGNMENT * len(unit.shards) for unit in units))
-        self._used = 0
-
-    def prepare(self, nbytes: int) -> None:
-        """Takes the page faults now, for a later capture of about that size."""
-        if self._grow(nbytes):
-            self._buffer[:nbytes].zero_()
-
-    def _grow(self, needed: int) -> bool:
-        if grows := needed > len(self._buffer):
-            with torch.inference_mode(False):  # Numpy asks for huge pages, and torch does not.
-                self._buffer = torch.from_numpy(np.empty(int(needed * _HEADROOM), np.uint8))
-        return grows
-
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        start, nbytes = self._used, torch.Size(shape).numel() * dtype.itemsize
-        self._used += nbytes + -nbytes % _ALIGNMENT
-        return self._buffer[start : start + nbytes].view(dtype).view(tuple(shape))
 
 
 class _Copy(NamedTuple):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from torchdelta.capture.drafts import Draft
-from torchdelta.capture.plan import Growth
+from torchdelta.capture.growth import Growth
 from torchdelta.errors import describe
 from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import File

@@ -12,16 +12,19 @@ from typing import Any, NamedTuple
 from torchdelta.arrays import Ints
 from torchdelta.capture import shares
 from torchdelta.capture.cleanup import Cleanup
-from torchdelta.capture.gather import Arena, gather_state
+from torchdelta.capture.contents import Contents
+from torchdelta.capture.dirty_rows import dirty_rows
+from torchdelta.capture.gather import gather_state
+from torchdelta.capture.growth import PATCH_SHARE, Growth, Sizes, Tip
 from torchdelta.capture.inventory import Entry, Inventory
-from torchdelta.capture.plan import PATCH_SHARE, Growth, Plan, Sizes, Tip
 from torchdelta.capture.rebase import DONE, FAILED, Rebase
-from torchdelta.capture.survey import Replication, dirty_rows
+from torchdelta.capture.replication import Replication
 from torchdelta.capture.table_rules import share_rules
 from torchdelta.capture.writer import Destination, Write
 from torchdelta.comm import Channel
 from torchdelta.errors import CheckpointError, describe
 from torchdelta.pipeline.meeting import Meeting
+from torchdelta.storage.arena import Arena
 from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import Manifest
 from torchdelta.storage.route import Route
@@ -48,9 +51,8 @@ class Recorder:
         self.tip: Tip | None = None
         self._tracker, self._run = tracker, secrets.token_hex(8)
         self._for_serving = self.purpose == PUBLISH
-        self._to = Destination(
-            log, self._run, keep, self._for_serving, Cleanup(log, self._run, keep)
-        )
+        cleanup = Cleanup(log, self._run, keep)
+        self._to = Destination(log, self._run, keep, self._for_serving, cleanup)
         self._consumer = f"{HOOK_CONSUMERS}{self.purpose}/{self._run}"
         self._next_number: int | None = None  # Known once the log is ours.
         self._has_restored = False
@@ -84,29 +86,27 @@ class Recorder:
             patches = {name: rows[name] for name in self._patchable(inventory.entries, rows)}
             entries = self._replication.common(meeting, inventory, patches)
             rows = self._complete(meeting, entries, rows)
-            plan, growth, rebase_next = self._plan(meeting, entries, rows)
-            drafts = plan.gather(self._arena)
+            contents, growth, rebase_next = self._choose_contents(meeting, entries, rows)
+            drafts = contents.gather(self._arena)
             if team.is_hub or not self._for_serving:
                 drafts = chain(drafts, [gather_state({**inventory.state, **more}, entries)])
             # No rank starts to write unless all have gathered.
-            own = [plan.borrows, self._rebase.state if self._rebase else FAILED]
-            borrows, progress = meeting.agree(
-                own, lambda all: [max(all)[0], min(s for _, s in all)]
-            )
+            own = contents.borrows, self._rebase.state if self._rebase else FAILED
+            borrows, progress = meeting.agree(own, _of_all_ranks)
         except BaseException:
             drafts = iter(())  # The traceback would keep their RocksDB checkpoints on disk.
             self._tracker.abort(delta)
             raise
         if progress == FAILED or not growth.depth:
             self.cancel_rebase()
-        finished = self._rebase if progress == DONE else None
-        manifest = self._manifest(step, team.size, entries, plan, growth)
+        copied = self._rebase if progress == DONE else None
+        manifest = self._manifest(step, team.size, entries, contents, growth)
         write = Write(
-            self._to, channel, manifest, drafts, self._rebase, timeout, finished=bool(finished)
+            self._to, channel, manifest, drafts, self._rebase, timeout, is_copied=bool(copied)
         )
-        self._in_flight = _InFlight(write, delta, growth, finished)
+        self._in_flight = _InFlight(write, delta, growth, copied)
         if rebase_next:
-            self._rebase = Rebase(self.log, write, plan.copy_patched(COPY), team.index, growth)
+            self._rebase = Rebase(self.log, write, contents.copy_patched(COPY), team.index, growth)
         return borrows or self.tip is None
 
     def settle(self, *, borrowed: bool = False) -> None:
@@ -151,7 +151,7 @@ class Recorder:
         """Makes a version that was just restored the next one's parent, and takes the log over."""
         self.cancel_rebase()
         self._tracker.clear(self._consumer)
-        self.tip = Tip(manifest, Growth(route.depth, route.patch_bytes, route.patch_bytes))
+        self.tip = Tip(manifest, Growth.of(route))
         self._run, self._next_number, self._has_restored = manifest.run, None, True
         self._replication = Replication(hub_only=self._for_serving)
         with suppress(CheckpointError):  # A read-only log can be restored; a save will say why not.
@@ -195,31 +195,31 @@ class Recorder:
             == (entry.spec, self._codec(name, entry))
         }
 
-    def _plan(
+    def _choose_contents(
         self, meeting: Meeting, entries: Mapping[str, Entry], rows: Mapping[str, Ints]
-    ) -> tuple[Plan, Growth, bool]:
-        """The plan, the chain's size with it, and whether a rebase should start behind it."""
+    ) -> tuple[Contents, Growth, bool]:
+        """The contents, the chain's size with them, and whether a rebase should start behind it."""
         team, has_keep = meeting.team, self._to.keep is not None
-        plan = Plan(entries, rows, self._patchable(entries, rows), team)
-        sizes = Sizes(*meeting.agree(plan.sizes, Sizes.total))
+        contents = Contents(entries, rows, self._patchable(entries, rows), team)
+        sizes = Sizes(*meeting.agree(contents.sizes, Sizes.total))
         if self.tip is None:  # This one stalls anyway, and the next will have about as many rows.
-            self._arena.prepare(Plan(entries, rows, set(rows), team).patch_bytes)
-            return plan, Growth(), False
+            self._arena.prepare(Contents(entries, rows, set(rows), team).patch_bytes)
+            return contents, Growth(), False
         if not sizes.patched_tensors:
-            return Plan(entries, rows, set(), team), Growth(), False
+            return Contents(entries, rows, set(), team), Growth(), False
         growth = self.tip.growth.after(sizes)
         if sizes.patched_tensors > shares.FILE_BYTES * team.size:
             most = int(PATCH_SHARE * sizes.model / 2)
             lead = most if self._lead is None else min(most, self._lead + sizes.patches)
             is_due = growth.calls_for_a_base(sizes.model, has_keep=has_keep, lead=lead)
-            return plan, growth, is_due and self._rebase is None
+            return contents, growth, is_due and self._rebase is None
         # Small enough to gather at once.
         if growth.calls_for_a_base(sizes.model, has_keep=has_keep):
-            return Plan(entries, rows, set(), team), Growth(), False
-        return plan, growth, False
+            return Contents(entries, rows, set(), team), Growth(), False
+        return contents, growth, False
 
     def _manifest(
-        self, step: int, size: int, entries: Mapping[str, Entry], plan: Plan, growth: Growth
+        self, step: int, size: int, entries: Mapping[str, Entry], contents: Contents, growth: Growth
     ) -> Manifest:
         assert self._next_number is not None
         return Manifest(
@@ -232,7 +232,7 @@ class Recorder:
             world_size=size,
             created=time.time(),
             tensors={name: entry.spec for name, entry in entries.items()},
-            whole=frozenset(plan.whole),
+            whole=frozenset(contents.whole),
             keyed=frozenset(name for name, entry in entries.items() if entry.records),
             tables={name: entry.tables[0] for name, entry in entries.items() if entry.tables},
             codecs={n: codec for n, entry in entries.items() if (codec := self._codec(n, entry))},
@@ -260,3 +260,8 @@ class Recorder:
         newest, tip = meeting.try_on_hub(claim)
         self._next_number, self.tip = newest + 1, self.tip if tip else None
         return tip
+
+
+def _of_all_ranks(reports: list[tuple[bool, int]]) -> tuple[bool, int]:
+    """Whether any rank borrows its tables, and how far the slowest has got with its copy."""
+    return any(borrows for borrows, _ in reports), min(state for _, state in reports)

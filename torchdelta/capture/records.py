@@ -18,16 +18,11 @@ def record_bytes(entry: Entry) -> int:
     return 8 + entry.spec.shape[1] * entry.spec.dtype.itemsize
 
 
-def gather_records(label: str, name: str, entry: Entry, ids: Ints) -> Iterator[Draft]:
-    """Those rows as they are now, however late the drafts are asked for."""
+def gather_records(label: str, name: str, entry: Entry, ids: Ints | None) -> Iterator[Draft]:
+    """Those rows, or all, as they are now, however late the drafts are asked for."""
     assert entry.records is not None
-    return _drafts(label, name, entry, entry.records.snapshot(torch.from_numpy(ids)))
-
-
-def stream_records(label: str, name: str, entry: Entry) -> Iterator[Draft]:
-    """The whole table as it is now. Nothing is read until the drafts are asked for."""
-    assert entry.records is not None
-    return _drafts(label, name, entry, entry.records.snapshot())
+    chunks = entry.records.snapshot(None if ids is None else torch.from_numpy(ids))
+    return _drafts(label, name, entry, chunks)
 
 
 def _drafts(label: str, name: str, entry: Entry, chunks: Iterable[Records]) -> Iterator[Draft]:

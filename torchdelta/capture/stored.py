@@ -11,6 +11,7 @@ import torch
 
 from torchdelta.capture.inventory import MODEL, RECORDS
 from torchdelta.capture.loading import is_of_model
+from torchdelta.storage.blocks import blocks_of, read_block
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.tensors import Spec, blank
@@ -75,8 +76,8 @@ class StoredModel:
 
     def _rows(self, key: str, start: int, stop: int) -> torch.Tensor:
         if key in self.shared:
-            return self.chain.read(self.shared[key], start, stop)[1]
+            return read_block(self.chain, self.shared[key], start, stop)[1]
         return self.state[key][start:stop]
 
     def _blocks(self, name: str, part: int = 1) -> Iterator[torch.Tensor]:
-        return (self.chain.read(name, *block)[part] for block in self.chain.blocks(name))
+        return (read_block(self.chain, name, *block)[part] for block in blocks_of(self.chain, name))

@@ -39,7 +39,7 @@ class Write:
     """A version in flight, on a thread and a channel of its own. It ends alike on all ranks.
 
     `manifest` has this rank's tensors, no id, no files, and the lowest number that may be free.
-    If `rebase` is `finished`, the version becomes a base, and `is_rebased` says that it did.
+    If `rebase` `is_copied`, the version becomes a base, and `is_rebased` says that it did.
     """
 
     def __init__(
@@ -51,14 +51,14 @@ class Write:
         rebase: Rebase | None,
         timeout: float,
         *,
-        finished: bool,
+        is_copied: bool,
     ) -> None:
         self.manifest, self.finished = manifest, threading.Event()
         self.error: BaseException | None = None
         self.is_rebased = self.is_orphan = False
         self._to, self._log, self._channel = to, to.log, channel
         self._drafts, self._rebase, self._timeout = iter(drafts), rebase, timeout
-        self._copy = tuple(rebase.files) if rebase and finished else None
+        self._copy = tuple(rebase.files) if rebase and is_copied else None
         self._spoiled = False
         # Not a daemon: a program that ends without `wait()` still gets its last version.
         self._thread = threading.Thread(target=self._run, name="torchdelta-write", daemon=False)
@@ -101,7 +101,7 @@ class Write:
         if trouble:
             raise CheckpointError(trouble)
         self.manifest = replace(self.manifest, number=number, id=id)
-        files, cause = (), None
+        files, cause = tuple[File, ...](), None
         try:
             files = self._write_files()
         except Exception as error:
@@ -112,7 +112,7 @@ class Write:
         if trouble:
             raise CheckpointError(trouble) from cause
 
-    def _write_files(self) -> Any:
+    def _write_files(self) -> tuple[File, ...]:
         rank, only_finite = self._channel.team.index, self._to.only_finite
         files = []
         # No frame may hold the iterator: a traceback would keep its RocksDB handles alive.

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
+from torchdelta.storage.tensors import laid_out_as
 from torchdelta.tables.placement import is_dtensor, local_part
 from torchdelta.tracking.stamps import GradientStamp
 
@@ -55,8 +56,10 @@ class Gradients:
         return [p for optimizer in self._optimizers for p in parameters_of(optimizer)]
 
     def _entry(self, parameter: torch.Tensor) -> Any:
-        if parameter.grad is None or self._is_pending(parameter):
-            return None if parameter.grad is None else local_part(parameter.grad)
+        if parameter.grad is None:
+            return None
+        if self._is_pending(parameter):
+            return local_part(parameter.grad)
         return _SPENT_SPARSE if parameter.grad.is_sparse else _SPENT_DENSE
 
     def _is_pending(self, parameter: torch.Tensor) -> bool:
@@ -64,13 +67,6 @@ class Gradients:
         if gradient is None or (applied and applied.matches(gradient)):
             return False
         return bool(gradient._nnz() if gradient.is_sparse else local_part(gradient).any())
-
-
-def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Files hold tensors in row order, and fused kernels take their parameter's for granted."""
-    if value.is_sparse or value.shape != parameter.shape or parameter.is_contiguous():
-        return value
-    return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _set_gradient(parameter: torch.Tensor, local: torch.Tensor) -> None:

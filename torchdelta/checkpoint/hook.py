@@ -135,10 +135,10 @@ class DeltaCheckpointing(VersionHook):
                 undo.pop_all()
             with restore.chain.distrusted(", and the model is partly restored"):
                 restore.apply()
-                self._load_gradients(restore, team)
+                self._load_gradients(restore)
             if batches is not None:
                 controller_of(batches).load(restore.state["position"], batches.source)
-            elif restore.chain.manifest.world_size == team.size:
+            elif restore.is_same_size:
                 rng.apply(restore.state["position"]["rng"])
             self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.route)
         restored = restore.chain.manifest.step
@@ -192,18 +192,19 @@ class DeltaCheckpointing(VersionHook):
     def _prepare(self, log: VersionLog, number: int, team: Team) -> Restore:
         manifest = log.manifest(number)
         live = Inventory(self._tracker.model, self._tracker.optimizers, for_serving=False)
-        same_size = manifest.world_size == team.size
-        chain = Chain(log, manifest, rank=team.index if same_size else 0, checked=False)
+        is_same_size = manifest.world_size == team.size
+        chain = Chain(log, manifest, rank=team.index if is_same_size else 0, checked=False)
         with chain.distrusted():
-            return Restore(chain, live, self._extras.objects, same_size=same_size)
+            return Restore(chain, live, self._extras.objects, is_same_size=is_same_size)
 
-    def _load_gradients(self, restore: Restore, team: Team) -> None:
+    def _load_gradients(self, restore: Restore) -> None:
         # On another world size the epoch starts again, and with it any accumulation.
-        same_size, gradients = (
-            restore.chain.manifest.world_size == team.size,
-            restore.state["gradients"],
-        )
-        if same_size and not restore.is_same_layout and any(map(torch.is_tensor, gradients)):
+        gradients = restore.state["gradients"]
+        if (
+            restore.is_same_size
+            and not restore.is_same_layout
+            and any(map(torch.is_tensor, gradients))
+        ):
             logger.warning("The pending gradients are of another sharding plan, and are dropped.")
         self._gradients.load(gradients if restore.is_same_layout else None)
 

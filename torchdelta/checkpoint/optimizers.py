@@ -15,9 +15,8 @@ from torch.optim import Optimizer
 
 from torchdelta.capture.inventory import PLANNED, Inventory, settings_of
 from torchdelta.capture.loading import name_faults
-from torchdelta.checkpoint.gradients import laid_out_as
 from torchdelta.optimizer_steps import parameters_of
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.tensors import Spec, laid_out_as
 from torchdelta.tables import RowTable
 from torchdelta.tables.optimizers import apart_from_wrappers
 
@@ -34,11 +33,8 @@ class OptimizerLoad:
     def __init__(
         self, state: Mapping[str, Any], moments: Mapping[str, torch.Tensor], live: Inventory
     ) -> None:
-        self._live, self._stored, self._wrappers = (
-            live,
-            state["optimizers"],
-            state["wrappers"] or [],
-        )
+        self._live, self._stored = live, state["optimizers"]
+        self._wrappers = state["wrappers"] or []
         self._rules = _rules_of(self._stored)
         for key, rule in (state["rules"] or {}).items():
             own = {name: moments[f"{PLANNED}{key}/{name}"] for name in rule["moments"]}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
+
+import torch
 
 from torchdelta.arguments import optional_step
 from torchdelta.capture.stored import StoredModel
@@ -14,7 +16,7 @@ from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.tensors import blank
+from torchdelta.storage.tensors import Spec, blank
 
 T = TypeVar("T")
 
@@ -33,10 +35,7 @@ def load_state_dict(
     state, first_keys = dict(stored.state), dict[object, str]()
     for key, (spec, blocks) in stored.tensors().items():
         first = first_keys.setdefault(id(stored.state[key]) if key in stored.state else key, key)
-        state[key] = blank(spec) if first == key else state[first]  # Tied, as they were.
-        flat = state[key].view(-1)
-        for block in blocks if first == key else ():
-            flat[: block.numel()], flat = block.flatten(), flat[block.numel() :]
+        state[key] = _joined(spec, blocks) if first == key else state[first]  # Tied, as they were.
     return state
 
 
@@ -51,3 +50,12 @@ def open_version(log: VersionLog, step: int | None, read: Callable[[VersionLog, 
 
 def open_manifest(log: VersionLog, step: int | None) -> Manifest:
     return open_version(log, step, lambda searched, number: searched.manifest(number))
+
+
+def _joined(spec: Spec, blocks: Iterable[torch.Tensor]) -> torch.Tensor:
+    """As `torch.cat`, but with only one block in memory at a time."""
+    whole, filled = blank(spec), 0
+    for block in blocks:
+        whole.view(-1)[filled : filled + block.numel()] = block.flatten()
+        filled += block.numel()
+    return whole

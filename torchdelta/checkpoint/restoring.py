@@ -28,12 +28,12 @@ class Restore:
     """
 
     def __init__(
-        self, chain: Chain, live: Inventory, extras: Iterable[str], *, same_size: bool
+        self, chain: Chain, live: Inventory, extras: Iterable[str], *, is_same_size: bool
     ) -> None:
         if chain.manifest.purpose != CHECKPOINT:
             faults = ["it is a published model, with no optimizer or position"]
             refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
-        self.chain, self._tables, self._same_size = chain, live.tables, same_size
+        self.chain, self._tables, self.is_same_size = chain, live.tables, is_same_size
         self.model = ModelLoad(chain, live)
         namesakes = {n.partition("/")[2]: e for n, e in live.entries.items() if not is_of_model(n)}
         self._moments = {
@@ -53,7 +53,7 @@ class Restore:
         refuse_misfit(chain, missing, "Leave that out of `extra`.")
         plans = [_plan_hashes(names) for names in (chain.manifest.tensors, live.entries)]
         self.is_same_layout = (
-            same_size and plans[0] == plans[1] and not self._optimizers.is_rearranged
+            is_same_size and plans[0] == plans[1] and not self._optimizers.is_rearranged
         )
         chain.check(partial(_is_needed, live.entries | targets))
 
@@ -61,7 +61,7 @@ class Restore:
     def apply(self) -> None:
         self.model.apply({name: entry.shards for name, entry in self._moments.items()})
         self._optimizers.apply()
-        hidden = (self._same_size and self.state["hidden"]) or {}
+        hidden = (self.is_same_size and self.state["hidden"]) or {}
         for name, table in self._tables.items():
             table.load_hidden_state(None if name in self.model.relaid else hidden.get(name))
 

@@ -14,7 +14,7 @@ import torch
 from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli import terminal
-from torchdelta.storage.chain import row_blocks
+from torchdelta.storage.blocks import blocks_of, read_block, row_blocks
 from torchdelta.storage.tensors import Spec
 from torchdelta.tracking.bits import differing_rows
 
@@ -87,13 +87,13 @@ def _specs(model: StoredModel) -> dict[str, Spec]:
 def _ranges(first: StoredModel, second: StoredModel, key: str) -> Iterator[tuple[int, int]]:
     if key in first.state:
         return row_blocks(Spec.of(first.state[key]))
-    return first.chain.blocks(f"model/{key}", second.chain)
+    return blocks_of(first.chain, f"model/{key}", second.chain)
 
 
 def _read(model: StoredModel, key: str, start: int, stop: int) -> Block:
     if key in model.state and key not in model.shared:
         return torch.arange(start, stop), torch.atleast_1d(model.state[key])[start:stop]
-    ids, values = model.chain.read(model.shared.get(key, f"model/{key}"), start, stop)
+    ids, values = read_block(model.chain, model.shared.get(key, f"model/{key}"), start, stop)
     return ids, torch.atleast_1d(values)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from torchdelta.cli.terminal import add_storage_options
 from torchdelta.errors import PlanFileError, TorchDeltaError
-from torchdelta.storage.plan_store import PlanStore, differences
+from torchdelta.storage.differences import differences
+from torchdelta.storage.plan_store import PlanStore
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from torchdelta.arrays import Ints
 from torchdelta.capture.comparing import rows_unlike
+from torchdelta.capture.growth import Growth, Tip
 from torchdelta.capture.inventory import Entry
-from torchdelta.capture.plan import Growth, Tip
 from torchdelta.capture.recorder import PUBLISH, Recorder
 from torchdelta.errors import CheckpointError, Damaged
 from torchdelta.pipeline.meeting import Meeting
@@ -78,8 +78,7 @@ class PublishRecorder(Recorder):
             return {}
         assert chain is not None
         if is_inherited:
-            depth, patches = chain.route.depth, chain.route.patch_bytes
-            growth = meeting.on_hub(lambda: [depth, patches, patches])
+            growth = meeting.on_hub(lambda: Growth.of(chain.route))
             self.tip = Tip(self.tip.manifest, Growth(*growth))
         found = rows_unlike(meeting, chain, {name: entries[name] for name in unknown})
         self._compared |= {n for n in found if 2 * len(found[n]) > entries[n].spec.shape[0]}

@@ -16,11 +16,11 @@ from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad, is_of_model
 from torchdelta.errors import CheckpointError, Damaged, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.gate import Gate
+from torchdelta.storage.arena import Arena
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.tensors import Spec, blank
 
 logger = logging.getLogger("torchdelta")
 
@@ -48,7 +48,7 @@ class Subscriber:
         self._served: Manifest | None = None
         self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
         self._is_torn = False
-        self._room: torch.Tensor | None = None
+        self._arena = Arena()
         self._gate, self._polling, self._closed = Gate(), threading.Lock(), threading.Event()
         self._follower: threading.Thread | None = None
 
@@ -197,8 +197,8 @@ class Subscriber:
             live = Inventory(self._model, None, for_serving=True)
             with chain.distrusted():
                 load = ModelLoad(chain, live)
-            if chain.route.is_short_cut and chain.decoded_bytes <= _DECODED_AHEAD_BYTES:
-                chain.decode_ahead(self._room_for(chain.decoded_bytes))
+            if chain.route.is_short_cut:
+                chain.decode_ahead(self._arena, _DECODED_AHEAD_BYTES)
             # Tensors made in inference mode can be written only in it, and it is set by thread.
             is_frozen = any(tensor.is_inference() for tensor in self._model.parameters())
             with torch.inference_mode(is_frozen), self._gate.writing():
@@ -210,13 +210,6 @@ class Subscriber:
                     raise
                 self._served, self._is_torn = manifest, False
         self._seen = seen
-
-    def _room_for(self, nbytes: int) -> torch.Tensor:
-        """One buffer for all updates: fresh memory would cost more in page faults than the copy."""
-        if self._room is None or len(self._room) < nbytes:
-            with torch.inference_mode(False):
-                self._room = blank(Spec(torch.uint8, (nbytes + nbytes // 4,)))
-        return self._room
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
-from torchdelta.arrays import no_ints
 from torchdelta.errors import TorchDeltaError, describe
 from torchdelta.storage import json_text, tagged
-from torchdelta.storage.codecs import LOSSLESS, Parts
+from torchdelta.storage.arena import Arena
+from torchdelta.storage.codecs import LOSSLESS
 from torchdelta.storage.directory import check_limit
 from torchdelta.storage.layers import Layer, fits
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest, Piece
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
 from torchdelta.storage.route import Route, VersionKey
-from torchdelta.storage.tensors import Shard, Spec, blank, raw_bytes
+from torchdelta.storage.tensors import Shard, Spec, raw_bytes
 
 STATE_ENTRY = "state"
-BLOCK_BYTES = 32 << 20
+LEAST_ID, GREATEST_ID = -(1 << 63), (1 << 63) - 1
 
 _REMAPPED_FROM_BYTES = 4 << 20
 _WRITTEN_AT_ONCE = 1 << 14
-_LEAST_ID, _GREATEST_ID = -(1 << 63), (1 << 63) - 1
 
 
 class Sink(Protocol):
@@ -108,21 +105,19 @@ class Chain:
             cause = describe(error).partition("\n")[0]
             raise self.route.damaged(f"its state is malformed ({cause:.200}){outcome}") from error
 
-    def decode_ahead(self, room: torch.Tensor) -> None:
-        """Decodes into `decoded_bytes` of `room`, so that `fill` only copies and reads no file."""
+    def decode_ahead(self, arena: Arena, most_bytes: int) -> None:
+        """Decodes into `arena`, so that `fill` only copies and reads no file, unless it is much."""
+        pieces = [piece for file in self.route.files for piece in file.pieces]
+        nbytes = sum(Spec(self.specs[piece.tensor].dtype, piece.shape).nbytes for piece in pieces)
+        if nbytes > most_bytes:
+            return
+        arena.reset(nbytes, len(pieces))
         for layers in filter(None, self._held):
             for index, (piece, ids, parts, codec) in enumerate(layers):
                 rows = codec.decode(parts, self.specs[piece.tensor].dtype)
-                rows = room[: rows.nbytes].view(rows.dtype).view(rows.shape).copy_(rows)
-                room = room[_aligned(rows.nbytes) :]
-                layers[index] = Layer(
-                    piece, ids if ids is None else ids.clone(), {"": rows}, LOSSLESS
-                )
-
-    @property
-    def decoded_bytes(self) -> int:
-        pieces = (piece for file in self.route.files for piece in file.pieces)
-        return sum(_aligned(Spec(self.specs[p.tensor].dtype, p.shape).nbytes) for p in pieces)
+                rows = arena.allocate(rows.shape, rows.dtype).copy_(rows)
+                ids = None if ids is None else ids.clone()
+                layers[index] = Layer(piece, ids, {"": rows}, LOSSLESS)
 
     @torch.no_grad()
     def fill(self, targets: Mapping[str, Sequence[Shard]], sinks: Mapping[str, Sink]) -> None:
@@ -132,8 +127,8 @@ class Chain:
         on_cpu = all(shard.tensor.is_cpu for shards in targets.values() for shard in shards)
         for index, file in enumerate(self.route.files):
             layers, threads = self._open(index), threads_to_copy(file.nbytes if on_cpu else 0)
-            parts = [part for layer in layers for part in layer.split(threads)]
-            in_parallel(partial(_copy, targets), parts, threads)
+            runs = [run for layer in layers for run in layer.split(threads)]
+            in_parallel(partial(_copy, targets), runs, threads)
             for layer in layers:
                 if layer.piece.tensor in sinks:
                     self._pour(layer, sinks[layer.piece.tensor])
@@ -142,64 +137,20 @@ class Chain:
     def rows_written(self, names: set[str]) -> torch.Tensor | None:
         """The rows of those tensors that `fill` is to write, or None if it writes whole blocks."""
         found = [torch.empty(0, dtype=torch.int64, device="cpu")]
-        for layer in (layer for name in names for layer in self._layers(name)):
+        for layer in (layer for name in names for layer in self.layers(name)):
             if layer.ids is None:
                 return None
             found.append(layer.ids)
         return torch.cat(found).unique()
 
-    def blocks(self, name: str, *others: Chain) -> Iterator[tuple[int, int]]:
-        """Ranges of rows, or of raw ids, that are small enough to read at once from all chains."""
-        spec = self.specs[name]
-        if name not in self.manifest.keyed:
-            return row_blocks(spec)
-        chains, rows = (self, *others), BLOCK_BYTES // (8 + spec.shape[1] * spec.dtype.itemsize)
-        count = sum(p.tensor == name for c in chains for f in c.route.files for p in f.pieces) or 1
-        # Between `count` marks there are at most twice `count` strides of ids.
-        stride = max(1, rows // (2 * count))
-        marks = [
-            layer.ids[::stride].numpy().copy()
-            for chain in chains
-            for layer in chain._layers(name)
-            if layer.ids is not None
-        ]
-        starts = np.sort(np.concatenate([no_ints(), *marks]))[count::count].tolist()
-        starts = sorted({_LEAST_ID, *starts})
-        return zip(starts, [*starts[1:], _GREATEST_ID + 1], strict=True)
-
-    def read(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The ids and values of the rows in one of `blocks`. A scalar counts as row 0."""
-        dtype, shape = self.specs[name]
-        if name in self.manifest.keyed:
-            ids, parts = self._newest_records(name, start, stop)
-            return ids, self.manifest.codec(name).decode(parts, dtype)
-        block = blank(Spec(dtype, shape and (stop - start, *shape[1:])))
-        for layer in self._layers(name, start, stop):
-            layer.copy_into(block, (start, *[0] * (len(shape) - 1)))
-        return torch.arange(start, stop, device="cpu"), block
-
-    def merged(self, name: str, start: int, stop: int) -> Iterator[Layer]:
-        """One of `blocks` as it is stored, since encoding it again could change it."""
-        (dtype, shape), codec = self.specs[name], self.manifest.codec(name)
-        if name in self.manifest.keyed:
-            ids, parts = self._newest_records(name, start, stop)
-            yield Layer(Piece(name, (0, 0), (len(ids), *shape[1:]), "ids"), ids, parts, codec)
-        elif name not in self.manifest.codecs:
-            _, block = self.read(name, start, stop)
-            piece = Piece(name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape))
-            yield Layer(piece, None, {"": block}, codec)
-        else:
-            # Shards of a row's columns were encoded apart, so they stay apart.
-            pieces = (p for file in self.route.files for p in file.pieces if p.tensor == name)
-            for left, right in itertools.pairwise(
-                sorted({shape[1], *(p.offset[1] for p in pieces)})
-            ):
-                piece = Piece(name, (start, left), (stop - start, right - left))
-                layout = codec.layout(Spec(dtype, piece.shape))
-                strip = Layer(piece, None, {s: blank(spec) for s, spec in layout.items()}, codec)
-                for layer in self._layers(name, start, stop):
-                    layer.copy_encoded_into(strip)
-                yield strip
+    def layers(
+        self, name: str, start: int = LEAST_ID, stop: int = GREATEST_ID + 1
+    ) -> Iterator[Layer]:
+        """Oldest first, from the files that may have some of those rows."""
+        for index, file in enumerate(self.route.files):
+            spans = (self._span(index, piece) for piece in file.pieces if piece.tensor == name)
+            if any(first < stop and start <= last for first, last in spans):
+                yield from (layer for layer in self._open(index) if layer.piece.tensor == name)
 
     def _pour(self, layer: Layer, sink: Sink) -> None:
         assert layer.ids is not None
@@ -222,27 +173,6 @@ class Chain:
             entries = self.log.load(file, check=False)  # Lets go of the pages that were read.
         return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
 
-    def _newest_records(self, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
-        layout = self.manifest.codec(name).layout(self.specs[name])
-        empty: Parts = {suffix: blank(spec) for suffix, spec in layout.items()}
-        found = [(torch.empty(0, dtype=torch.int64, device="cpu"), empty)]
-        for layer in self._layers(name, start, stop):
-            assert layer.ids is not None
-            some = layer.between(start, stop - 1)
-            found.insert(0, (layer.ids[some], layer.rows(some)))
-        ids, newest = np.unique(torch.cat([ids for ids, _ in found]).numpy(), return_index=True)
-        parts = {suffix: torch.cat([p[suffix] for _, p in found])[newest] for suffix in empty}
-        return torch.from_numpy(ids), parts
-
-    def _layers(
-        self, name: str, start: int = _LEAST_ID, stop: int = _GREATEST_ID + 1
-    ) -> Iterator[Layer]:
-        """Oldest first, from the files that may have some of those rows."""
-        for index, file in enumerate(self.route.files):
-            spans = (self._span(index, piece) for piece in file.pieces if piece.tensor == name)
-            if any(first < stop and start <= last for first, last in spans):
-                yield from (layer for layer in self._open(index) if layer.piece.tensor == name)
-
     def _span(self, index: int, piece: Piece) -> tuple[int, int]:
         if piece.ids:
             return self._id_spans.get((index, piece.ids), (0, 0))
@@ -259,15 +189,3 @@ class Chain:
 def _copy(targets: Mapping[str, Sequence[Shard]], layer: Layer) -> None:
     for shard in targets.get(layer.piece.tensor, ()):
         layer.copy_into(*shard)
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % 64
-
-
-def row_blocks(spec: Spec, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
-    """Ranges of rows that are small enough to read at once. A scalar counts as one row."""
-    rows = spec.shape[0] if spec.shape else 1
-    stop = rows if stop is None else stop
-    step = max(1, BLOCK_BYTES * rows // max(1, spec.nbytes))
-    return ((first, min(first + step, stop)) for first in range(start, stop, step))

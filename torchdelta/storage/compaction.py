@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchdelta.errors import Damaged, Unreachable
+from torchdelta.storage.blocks import blocks_of, merged_block
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.layers import Layer
 from torchdelta.storage.log import COMPACT, VersionLog, manifest_name, readable
@@ -71,8 +72,8 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
 def _merged_layers(log: VersionLog, manifest: Manifest) -> Iterator[Layer]:
     chain = Chain(log, manifest, wanted=lambda name: name not in manifest.whole, pinned=False)
     for name in chain.specs:
-        for block in chain.blocks(name):
-            yield from chain.merged(name, *block)
+        for block in blocks_of(chain, name):
+            yield from merged_block(chain, name, *block)
 
 
 def _check_still_there(log: VersionLog, manifest: Manifest) -> None:

@@ -107,3 +107,10 @@ def serialize_blocks(
     yield len(text).to_bytes(8, "little") + text
     for name in ordered:
         yield from map(raw_bytes, blocks(name))
+
+
+def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Files hold tensors in row order, and fused kernels take their parameter's for granted."""
+    if value.is_sparse or value.shape != parameter.shape or parameter.is_contiguous():
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)

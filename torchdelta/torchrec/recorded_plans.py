@@ -15,6 +15,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from torchdelta.capture.inventory import PLAN
 from torchdelta.checkpoint.reading import open_version
+from torchdelta.storage.blocks import read_block
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import VersionLog
@@ -49,7 +50,7 @@ def recorded_plan(
 
     chain = open_version(VersionLog(path, storage_options), step, read)
     for name, spec in chain.specs.items():
-        record = json.loads(bytes(raw_bytes(chain.read(name, 0, spec.shape[0])[1])))
+        record = json.loads(bytes(raw_bytes(read_block(chain, name, 0, spec.shape[0])[1])))
         return RecordedPlan(plan_from_json(record["plan"]), record["hash"], record["name"])
     return None
 

@@ -1,34 +1,23 @@
-"""Which tensors the ranks have in common, and which of their rows are dirty."""
+"""Finding the tensors that the ranks have in common, so that they are written once."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torchdelta.arrays import Ints, no_ints, sorted_unique
+import torch
+import xxhash
+
+from torchdelta.arrays import Ints
 from torchdelta.capture.inventory import Entry, Inventory
-from torchdelta.capture.replicas import dirty_on_any_rank, unequal_tensors
 from torchdelta.comm import Team
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.tracking import Delta
+from torchdelta.storage.tensors import Spec, raw_bytes
 
-_NO_ROWS = no_ints()
-
-
-def dirty_rows(meeting: Meeting, inventory: Inventory, delta: Delta) -> dict[str, Ints]:
-    """By tensor, for those that are dirty all over on no rank."""
-    own = {table: ids.cpu().numpy() for table, ids in delta.ids.items() if ids is not None}
-    # A shard's rows are its own rank's affair: the others only learn whether they are known.
-    sharded = {name for name, table in inventory.tables.items() if table.is_sharded}
-    dirty = dirty_on_any_rank(meeting, {t: _NO_ROWS if t in sharded else own[t] for t in own})
-    dirty.update({table: own[table] for table in sharded & dirty.keys()})
-    constant = {name: _NO_ROWS for name, entry in inventory.entries.items() if entry.constant}
-    return constant | {
-        name: dirty[tables[0]] if len(tables) == 1 else sorted_unique([dirty[t] for t in tables])
-        for name, entry in inventory.entries.items()
-        if (tables := entry.tables) and all(table in dirty for table in tables)
-    }
+_SAMPLE_ROWS = 64
+_CHUNK_BYTES = 64 << 20
 
 
 class Replication:
@@ -56,7 +45,7 @@ class Replication:
                 for n, entry in replicated.items()
                 if not (n in self._unequal or entry.constant)
             }
-            self._unequal |= unequal_tensors(meeting, trusted, patches)
+            self._unequal |= _unequal_tensors(meeting, trusted, patches)
         common = {name: entry for name, entry in entries.items() if name not in self._unequal}
         if self._hub_only and meeting.team.is_hub:
             for name in self._unequal & entries.keys():
@@ -80,3 +69,36 @@ def _refuse_unsharded_records(entries: Mapping[str, Entry]) -> None:
                 f"table {entry.tables[0]!r} is keyed by raw id and not sharded, so the ranks' rows "
                 "cannot be told apart. Call td.shard(model) first."
             )
+
+
+def _unequal_tensors(
+    meeting: Meeting, tensors: Mapping[str, torch.Tensor], patches: Mapping[str, Ints]
+) -> set[str]:
+    """Those that are not the same on all ranks. One that has `patches` is judged by a sample."""
+    hashes = {}
+    for name, tensor in tensors.items():
+        digest = xxhash.xxh3_64(str(Spec.of(tensor)).encode())
+        part = _sample(tensor, patches[name]) if name in patches else tensor
+        chunks = part.nbytes // _CHUNK_BYTES + 1  # Bounds the copy from an accelerator.
+        for chunk in part.chunk(chunks) if chunks > 1 else [part]:
+            digest.update(raw_bytes(chunk))
+        hashes[name] = digest.hexdigest()
+    return differing_names(meeting, hashes)
+
+
+def _sample(tensor: torch.Tensor, ids: Ints) -> torch.Tensor:
+    ids = ids[:: len(ids) // _SAMPLE_ROWS + 1]
+    return tensor.index_select(0, torch.from_numpy(ids[ids < len(tensor)]).to(tensor.device))
+
+
+def differing_names(meeting: Meeting, hashes: dict[str, str]) -> set[str]:
+    """Those whose hash is not the same on all ranks. Mostly, only a summary travels."""
+
+    def compare(reports: list[dict[str, str]]) -> list[str]:
+        names = set().union(*reports)
+        return [name for name in names if len({report.get(name) for report in reports}) > 1]
+
+    summary = xxhash.xxh3_64_hexdigest(json.dumps(hashes, sort_keys=True).encode())
+    if meeting.agree(summary, lambda summaries: len(set(summaries)) == 1):
+        return set()
+    return set(meeting.agree(hashes, compare))

@@ -1,80 +1,28 @@
-"""What goes into the next version, and whether a new base is due."""
+"""What goes into the next version, and into which files."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 from torchdelta.arrays import Ints
 from torchdelta.capture import shares
 from torchdelta.capture.drafts import Draft
-from torchdelta.capture.gather import Arena, gather
+from torchdelta.capture.gather import gather
+from torchdelta.capture.growth import Sizes
 from torchdelta.capture.inventory import Entry
-from torchdelta.capture.records import gather_records, record_bytes, stream_records
+from torchdelta.capture.records import gather_records, record_bytes
 from torchdelta.capture.shares import Unit, share_of, split_into_files, total_bytes
 from torchdelta.comm import Team
-from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.arena import Arena
 from torchdelta.storage.tensors import Shard
-
-PATCH_SHARE = 0.5  # A restore reads the model once, and every patch since the base.
-_LONGEST_CHAIN = 1000
-_KEPT_SHARE = 2.0  # `keep` can delete nothing of a chain in use, not even superseded copies.
 
 # Each kind goes to files of its own, so that a restore can skip those that are superseded:
 # patches; whole tables whose rows are tracked; tables that change all over; and the rest.
 ROWS, TABLES, MOVING, DENSE = "rows", "tables", "moving", "dense"
 
 
-class Sizes(NamedTuple):
-    """Of a plan, in bytes before any encoding, summed over the ranks."""
-
-    patches: int
-    whole: int
-    patched_tensors: int  # The whole size of those that get patches.
-
-    @classmethod
-    def total(cls, reports: Sequence[Sequence[int]]) -> Sizes:
-        return cls(*map(sum, zip(*reports, strict=True)))
-
-    @property
-    def model(self) -> int:
-        return self.whole + self.patched_tensors
-
-
-class Growth(NamedTuple):
-    """Of a chain since its base."""
-
-    depth: int = 0
-    patches: int = 0
-    stored: int = 0
-
-    def after(self, sizes: Sizes) -> Growth:
-        patches, stored = self.patches + sizes.patches, self.stored + sizes.patches + sizes.whole
-        return Growth(self.depth + 1, patches, stored)
-
-    def since(self, earlier: Growth) -> Growth:
-        return Growth(*(now - then for now, then in zip(self, earlier, strict=True)))
-
-    def calls_for_a_base(self, model_bytes: int, *, has_keep: bool, lead: int = 0) -> bool:
-        """`lead` is how many more patches are expected before a base that is begun now is done."""
-        return (
-            self.depth > _LONGEST_CHAIN
-            or self.patches + lead > PATCH_SHARE * model_bytes
-            or (has_keep and self.stored > _KEPT_SHARE * model_bytes)
-        )
-
-
-@dataclass(frozen=True)
-class Tip:
-    """The version that the next delta builds on."""
-
-    manifest: Manifest
-    growth: Growth
-
-
-class Plan:
+class Contents:
     """This rank's share of a version. `rows` has the dirty rows of the tensors in `patchable`."""
 
     def __init__(
@@ -140,21 +88,16 @@ class Plan:
             for kind, all_units in self._units.items()
             for number, units in enumerate(split_into_files(all_units))
         ]
-        arena.reset([unit for _, units, into in files if into for unit in units])
-        drafts: list[Iterable[Draft]] = [[gather(*file) for file in files]]
-        for index, (name, entry, ids) in enumerate(self._keyed):
-            label = f"keyed{index}"
-            drafts.append(
-                stream_records(label, name, entry)
-                if ids is None
-                else gather_records(label, name, entry, ids)
-            )
-        return itertools.chain(*drafts)
+        copied = [unit for _, units, into in files if into for unit in units]
+        arena.reset(total_bytes(copied), sum(len(unit.shards) for unit in copied))
+        drafts = [gather(*file) for file in files]
+        keyed = [gather_records(f"keyed{index}", *table) for index, table in enumerate(self._keyed)]
+        return itertools.chain(drafts, *keyed)
 
     def copy_patched(self, label: str) -> Iterator[Draft]:
         """The patched tensors in full, as views of the live ones."""
         snapshots = [
-            stream_records(f"{label}_keyed{index}", name, entry)
+            gather_records(f"{label}_keyed{index}", name, entry, None)
             for index, (name, entry, ids) in enumerate(self._keyed)
             if ids is not None
         ]

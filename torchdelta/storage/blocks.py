@@ -1,0 +1,93 @@
+"""Reading a version a block of rows at a time, for a model that may not fit in memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from torchdelta.arrays import no_ints
+from torchdelta.storage.chain import GREATEST_ID, LEAST_ID, Chain
+from torchdelta.storage.codecs import Parts
+from torchdelta.storage.layers import Layer
+from torchdelta.storage.manifest import Piece
+from torchdelta.storage.tensors import Spec, blank
+
+BLOCK_BYTES = 32 << 20
+
+
+def row_blocks(spec: Spec, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
+    """Ranges of rows that are small enough to read at once. A scalar counts as one row."""
+    rows = spec.shape[0] if spec.shape else 1
+    stop = rows if stop is None else stop
+    step = max(1, BLOCK_BYTES * rows // max(1, spec.nbytes))
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def blocks_of(chain: Chain, name: str, *others: Chain) -> Iterator[tuple[int, int]]:
+    """Ranges of rows, or of raw ids, that are small enough to read at once from all chains."""
+    spec = chain.specs[name]
+    if name not in chain.manifest.keyed:
+        return row_blocks(spec)
+    chains, rows = (chain, *others), BLOCK_BYTES // (8 + spec.shape[1] * spec.dtype.itemsize)
+    count = sum(p.tensor == name for c in chains for f in c.route.files for p in f.pieces) or 1
+    # Between `count` marks there are at most twice `count` strides of ids.
+    stride = max(1, rows // (2 * count))
+    marks = [
+        layer.ids[::stride].numpy().copy()
+        for each in chains
+        for layer in each.layers(name)
+        if layer.ids is not None
+    ]
+    starts = np.sort(np.concatenate([no_ints(), *marks]))[count::count].tolist()
+    starts = sorted({LEAST_ID, *starts})
+    return zip(starts, [*starts[1:], GREATEST_ID + 1], strict=True)
+
+
+def read_block(chain: Chain, name: str, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids and values of the rows in one of `blocks_of`. A scalar counts as row 0."""
+    dtype, shape = chain.specs[name]
+    if name in chain.manifest.keyed:
+        ids, parts = _newest_records(chain, name, start, stop)
+        return ids, chain.manifest.codec(name).decode(parts, dtype)
+    block = blank(Spec(dtype, shape and (stop - start, *shape[1:])))
+    for layer in chain.layers(name, start, stop):
+        layer.copy_into(block, (start, *[0] * (len(shape) - 1)))
+    return torch.arange(start, stop, device="cpu"), block
+
+
+def merged_block(chain: Chain, name: str, start: int, stop: int) -> Iterator[Layer]:
+    """One of `blocks_of` as it is stored, since encoding it again could change it."""
+    (dtype, shape), codec = chain.specs[name], chain.manifest.codec(name)
+    if name in chain.manifest.keyed:
+        ids, parts = _newest_records(chain, name, start, stop)
+        yield Layer(Piece(name, (0, 0), (len(ids), *shape[1:]), "ids"), ids, parts, codec)
+    elif name not in chain.manifest.codecs:
+        _, block = read_block(chain, name, start, stop)
+        piece = Piece(name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape))
+        yield Layer(piece, None, {"": block}, codec)
+    else:
+        # Shards of a row's columns were encoded apart, so they stay apart.
+        pieces = (p for file in chain.route.files for p in file.pieces if p.tensor == name)
+        for left, right in itertools.pairwise(sorted({shape[1], *(p.offset[1] for p in pieces)})):
+            piece = Piece(name, (start, left), (stop - start, right - left))
+            layout = codec.layout(Spec(dtype, piece.shape))
+            strip = Layer(piece, None, {s: blank(spec) for s, spec in layout.items()}, codec)
+            for layer in chain.layers(name, start, stop):
+                layer.copy_encoded_into(strip)
+            yield strip
+
+
+def _newest_records(chain: Chain, name: str, start: int, stop: int) -> tuple[torch.Tensor, Parts]:
+    layout = chain.manifest.codec(name).layout(chain.specs[name])
+    empty: Parts = {suffix: blank(spec) for suffix, spec in layout.items()}
+    found = [(torch.empty(0, dtype=torch.int64, device="cpu"), empty)]
+    for layer in chain.layers(name, start, stop):
+        assert layer.ids is not None
+        some = layer.between(start, stop - 1)
+        found.insert(0, (layer.ids[some], layer.rows(some)))
+    ids, newest = np.unique(torch.cat([ids for ids, _ in found]).numpy(), return_index=True)
+    parts = {suffix: torch.cat([p[suffix] for _, p in found])[newest] for suffix in empty}
+    return torch.from_numpy(ids), parts

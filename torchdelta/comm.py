@@ -235,7 +235,8 @@ class Channel:
                 name, absent = _call_roll(store, team.size, timeout)
             else:
                 name, absent = _answer_roll(store, team.index, timeout)
-            for other in [] if absent else range(1, team.size) if team.is_hub else [0]:
+            others = range(1, team.size) if team.is_hub else [0]
+            for other in [] if absent else others:
                 pair = dist.PrefixStore(f"{name}/{other or team.index}", store)
                 self._links[other] = _Link(pair, int(not team.is_hub), max(timeout, 10))
             if team.is_hub and not absent:

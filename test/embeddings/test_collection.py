@@ -46,6 +46,17 @@ def test_a_forward_hook_may_replace_the_ids_also_when_compiled():
     assert tables.users.slots_of(torch.tensor([1, 101])).tolist() == [-1, 0]
 
 
+class Shifted(td.ZchEmbeddingCollection):
+    def forward(self, ids):
+        return super().forward({name: values + 100 for name, values in ids.items()})
+
+
+def test_a_subclass_runs_its_forward_once_also_when_compiled():
+    tables = Shifted({"users": td.ZchEmbedding(4, 2)})
+    torch.compile(tables, backend="eager")({"users": torch.tensor([1])})
+    assert tables.users.slots_of(torch.tensor([101, 201])).tolist() == [0, -1]
+
+
 def malformed_batches(rank):
     tables = {"users": td.ZchEmbedding(8, 2), "tags": td.ZchEmbeddingBag(8, 2)}
     tables, ids = td.shard(td.ZchEmbeddingCollection(tables)), torch.tensor([1, 2])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from torchdelta.checkpoint.reading import open_manifest
-from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, progress_bars, size
+from torchdelta.cli.options import add_log_arguments, open_log
+from torchdelta.cli.terminal import print_json, progress_bars, size
 from torchdelta.storage.compaction import bytes_to_compact, compact, needs_compacting
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from dataclasses import asdict
 
-from torchdelta.cli.terminal import local_path, positive, print_table, progress_bars, size
+from torchdelta.cli.options import local_path, positive
+from torchdelta.cli.terminal import print_json, print_table, progress_bars, size
 from torchdelta.demo.experiment import Outcome, run_demo
 from torchdelta.demo.logs import LogError, read_log, synthetic_log
-from torchdelta.demo.trainer import TABLES
+from torchdelta.demo.rank import TABLES
 from torchdelta.storage.codecs import CODECS
 
 _LOG_OPTIONS = ("user", "item", "rating", "time", "delimiter", "date_format")
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
             progress=show,
         )
     if options.json:
-        print(json.dumps({**asdict(outcome), "synthetic": synthetic}))
+        print_json({**asdict(outcome), "synthetic": synthetic})
     else:
         _describe(outcome)
     return 0 if outcome.resumed_exactly else 1

@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchdelta.capture.inventory import MODEL
 from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.reading import open_version
-from torchdelta.cli import terminal
+from torchdelta.cli.options import add_log_arguments, open_log, whole
+from torchdelta.cli.terminal import print_json, print_table, progress_bars
 from torchdelta.storage.blocks import blocks_of, read_block, row_blocks
 from torchdelta.storage.tensors import Spec
 from torchdelta.tracking.bits import differing_rows
@@ -23,21 +25,21 @@ Block = tuple[torch.Tensor, torch.Tensor]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    terminal.add_log_arguments(parser)
-    parser.add_argument("first", metavar="STEP", type=terminal.whole)
-    parser.add_argument("second", metavar="OTHER_STEP", type=terminal.whole)
+    add_log_arguments(parser)
+    parser.add_argument("first", metavar="STEP", type=whole)
+    parser.add_argument("second", metavar="OTHER_STEP", type=whole)
     parser.add_argument(
         "--top",
         metavar="N",
-        type=terminal.whole,
+        type=whole,
         default=5,
         help="rows to name for each tensor (5)",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    log = terminal.open_log(options)
-    with terminal.progress_bars() as show:
+    log = open_log(options)
+    with progress_bars() as show:
         show("checking", 0, 0)
         first, second = (
             open_version(log, step, StoredModel) for step in (options.first, options.second)
@@ -52,13 +54,13 @@ def run(options: argparse.Namespace) -> int:
             yield _read(first, key, *rows), _read(second, key, *rows)
             show("comparing", next(done), total)
 
-    with terminal.progress_bars() as show:
+    with progress_bars() as show:
         changes = {key: _summarise(pairs(key), options.top) for key in keys}
     incomparable = sorted((specs.keys() | other_specs.keys()).difference(keys))
     if options.json:
-        terminal.print_json({"tensors": changes, "incomparable": incomparable})
+        print_json({"tensors": changes, "incomparable": incomparable})
         return 0
-    terminal.print_table(
+    print_table(
         "tensor|>changed rows|>of|>mean distance|furthest rows",
         (
             (
@@ -87,13 +89,13 @@ def _specs(model: StoredModel) -> dict[str, Spec]:
 def _ranges(first: StoredModel, second: StoredModel, key: str) -> Iterator[tuple[int, int]]:
     if key in first.state:
         return row_blocks(Spec.of(first.state[key]))
-    return blocks_of(first.chain, f"model/{key}", second.chain)
+    return blocks_of(first.chain, MODEL + key, second.chain)
 
 
 def _read(model: StoredModel, key: str, start: int, stop: int) -> Block:
     if key in model.state and key not in model.shared:
         return torch.arange(start, stop), torch.atleast_1d(model.state[key])[start:stop]
-    ids, values = read_block(model.chain, model.shared.get(key, f"model/{key}"), start, stop)
+    ids, values = read_block(model.chain, model.shared.get(key, MODEL + key), start, stop)
     return ids, torch.atleast_1d(values)
 
 
@@ -110,10 +112,8 @@ def _summarise(blocks: Iterator[tuple[Block, Block]], top: int) -> dict[str, Any
         wide = torch.complex128 if before.is_complex() else torch.float64
         moved = (after[places].to(wide) - before[places].to(wide))[:, None].flatten(1).norm(dim=1)
         rows, changed, total = rows + len(ids), changed + len(places), total + float(moved.sum())
-        furthest_ids, furthest = (
-            torch.cat([furthest_ids, ids[places]]),
-            torch.cat([furthest, moved]),
-        )
+        furthest_ids = torch.cat([furthest_ids, ids[places]])
+        furthest = torch.cat([furthest, moved])
         furthest, order = furthest.topk(min(top, len(furthest)))
         furthest_ids = furthest_ids[order]
     named = zip(furthest_ids.tolist(), furthest.tolist(), strict=True)

@@ -12,14 +12,8 @@ from pathlib import Path
 
 from torchdelta.capture.stored import StoredModel, Tensors
 from torchdelta.checkpoint.reading import open_version
-from torchdelta.cli.terminal import (
-    add_log_arguments,
-    local_path,
-    open_log,
-    print_json,
-    progress_bars,
-    size,
-)
+from torchdelta.cli.options import add_log_arguments, local_path, open_log
+from torchdelta.cli.terminal import print_json, progress_bars, size
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage.tensors import serialize_blocks
 

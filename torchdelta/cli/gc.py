@@ -5,41 +5,43 @@ from __future__ import annotations
 import argparse
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
-from torchdelta.cli import terminal
+from torchdelta.cli.options import add_log_arguments, open_log, positive
+from torchdelta.cli.terminal import count, print_json, progress_bars, size
 from torchdelta.storage.log import manifest_name
 from torchdelta.storage.retention import Retention
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    terminal.add_log_arguments(parser)
+    add_log_arguments(parser)
     parser.add_argument(
-        "--keep", metavar="N", type=terminal.positive, help="newest versions to keep (default: all)"
+        "--keep", metavar="N", type=positive, help="newest versions to keep (default: all)"
     )
     parser.add_argument("--dry-run", action="store_true", help="say what would be deleted")
 
 
 def run(options: argparse.Namespace) -> int:
-    log = terminal.open_log(options)
+    log = open_log(options)
     retention = Retention(log)
     garbage = retention.find(options.keep)
     files = [
         *map(manifest_name, garbage.versions),
         *garbage.drafts,
-        *(p for ps in garbage.files.values() for p in ps),
+        *chain.from_iterable(garbage.files.values()),
     ]
     nbytes = 0
     for path in files:
         with suppress(FileNotFoundError):  # A trainer with `keep` deletes too.
             nbytes += log.directory.size(path)
     if not options.dry_run:
-        with terminal.progress_bars() as show:
+        with progress_bars() as show:
             retention.delete(garbage, partial(show, "deleting"))
     if options.json:
         deleted = {"versions": sorted(garbage.versions), "files": sorted(files), "nbytes": nbytes}
-        terminal.print_json({**deleted, "dry_run": options.dry_run})
+        print_json({**deleted, "dry_run": options.dry_run})
     else:
-        verb, files_size = "Would delete" if options.dry_run else "Deleted", terminal.size(nbytes)
-        versions = terminal.count(len(garbage.versions), "version")
-        print(f"{verb} {versions}: {terminal.count(len(files), 'file')}, {files_size}.")
+        verb, files_size = "Would delete" if options.dry_run else "Deleted", size(nbytes)
+        versions = count(len(garbage.versions), "version")
+        print(f"{verb} {versions}: {count(len(files), 'file')}, {files_size}.")
     return 0

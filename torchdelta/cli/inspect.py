@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from torchdelta.capture.recorder import PUBLISH
 from torchdelta.checkpoint.reading import open_manifest
 from torchdelta.cli import ls
-from torchdelta.cli.terminal import (
-    add_log_arguments,
-    count,
-    local_path,
-    open_log,
-    print_json,
-    print_table,
-    size,
-)
-from torchdelta.errors import TorchDeltaError
-from torchdelta.storage.log import VersionLog
+from torchdelta.cli.chart import chart_file, draw_chart
+from torchdelta.cli.options import add_log_arguments, open_log
+from torchdelta.cli.terminal import count, print_json, print_table, size
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.tensors import Spec, dtype_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,25 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot",
         metavar="FILE",
-        type=_chart_file,
+        type=chart_file,
         help="chart bytes and changed rows, as .png or .svg",
     )
-
-
-def _chart_file(text: str) -> Path:
-    file = local_path(text)
-    if file.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise argparse.ArgumentTypeError(f"must end in .png, .svg or .pdf, not {text!r}")
-    if not file.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"must be in a directory that exists, not {file.parent}")
-    return file
 
 
 def run(options: argparse.Namespace) -> int:
     log = open_log(options)
     manifest = open_manifest(log, options.step)
     if options.plot:
-        _plot(log, options.plot)
+        draw_chart(log, options.plot)
     tables = _tables(manifest)
     if options.json:
         about = {key: getattr(manifest, key) for key in ("purpose", "run", "world_size")}
@@ -90,34 +72,7 @@ def _tables(manifest: Manifest) -> dict[str, dict[str, Any]]:
         tables[table] = {
             "rows": rows,
             "all_rows": None if weight in manifest.keyed else manifest.tensors[weight].shape[0],
-            "dtype": manifest.codecs.get(weight, str(manifest.tensors[weight]).split()[0]),
+            "dtype": manifest.codecs.get(weight, dtype_name(manifest.tensors[weight].dtype)),
             "nbytes": nbytes[table],
         }
     return tables
-
-
-def _plot(log: VersionLog, file: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import EngFormatter
-    except ImportError:
-        raise TorchDeltaError("--plot needs matplotlib: pip install 'torchdelta[plot]'.") from None
-    versions = [ls.summary(manifest) for manifest in log.manifests()]
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    charts = figure.subplots(2, sharex=True)
-    for chart, key, label in zip(
-        charts, ("nbytes", "rows"), ("bytes written", "rows changed"), strict=True
-    ):
-        for kind, marker in (("delta", "."), ("base", "s")):
-            points = [(v["step"], v[key]) for v in versions if v["kind"] == kind]
-            chart.plot([x for x, _ in points], [y for _, y in points], marker, label=kind)
-        # Beside a base, deltas would all lie on a linear axis's floor. This one also has a zero.
-        chart.set_yscale("symlog", linthresh=1)
-        values = [v[key] for v in versions]
-        chart.set(ylabel=label, ylim=(min(values) / 10 - 0.2, 3 * max(1, *values)))
-        chart.yaxis.set_major_formatter(EngFormatter())
-        chart.grid(axis="y", alpha=0.3)
-    charts[0].legend(ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
-    charts[1].set_xlabel("step")
-    charts[1].locator_params(axis="x", integer=True)
-    figure.savefig(file)

@@ -6,7 +6,8 @@ import argparse
 import time
 from typing import Any
 
-from torchdelta.cli.terminal import add_log_arguments, age, open_log, print_json, print_table, size
+from torchdelta.cli.options import add_log_arguments, open_log
+from torchdelta.cli.terminal import age, print_json, print_table, size
 from torchdelta.storage.manifest import Manifest
 
 add_arguments = add_log_arguments

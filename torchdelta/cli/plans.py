@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import json
 from typing import Any
 
-from torchdelta.cli.terminal import add_storage_options
+from torchdelta.cli.options import add_storage_options
+from torchdelta.cli.terminal import print_json
 from torchdelta.errors import PlanFileError, TorchDeltaError
 from torchdelta.storage.differences import differences
 from torchdelta.storage.plan_store import PlanStore
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     entries = [_entry(store, name) for name in names]
     if options.json:
-        print(json.dumps({"plans": entries}))
+        print_json({"plans": entries})
     else:
         _list(entries)
     return int(any("error" in entry for entry in entries))
@@ -90,7 +90,7 @@ def _compare(store: PlanStore, names: list[str], as_json: bool) -> None:
         "plan": differences(old.plan, new.plan),
     }
     if as_json:
-        print(json.dumps({"old": old.name, "new": new.name, **changes}))
+        print_json({"old": old.name, "new": new.name, **changes})
         return
     print(f"{old.name} -> {new.name}")
     for title, lines in changes.items():

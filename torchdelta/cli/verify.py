@@ -6,7 +6,8 @@ import argparse
 from dataclasses import asdict
 from functools import partial
 
-from torchdelta.cli.terminal import add_log_arguments, open_log, print_json, progress_bars
+from torchdelta.cli.options import add_log_arguments, open_log
+from torchdelta.cli.terminal import print_json, progress_bars
 from torchdelta.errors import CheckpointError
 from torchdelta.storage.verification import Verification
 

@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 import torchdelta as td
 from torchdelta.demo.launch import reports_of
 from torchdelta.demo.logs import Interactions, LogError
+from torchdelta.demo.rank import Job
 from torchdelta.demo.train import BATCH_SIZE
-from torchdelta.demo.trainer import Job
 
 Progress = Callable[[str, int, int], None]
 """Is told a run's name, its step, and the steps of a whole run."""

@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torchdelta.demo.trainer import Job
+from torchdelta.demo.rank import Job
 from torchdelta.errors import TorchDeltaError
 
 _EXIT_SECONDS = 60
@@ -45,7 +45,7 @@ def _start(job: Job, rank: int, scratch: Path) -> subprocess.Popen[bytes]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     with (scratch / f"{rank}.log").open("wb") as log:
         return subprocess.Popen(
-            [sys.executable, "-m", "torchdelta.demo.trainer", *arguments],
+            [sys.executable, "-m", "torchdelta.demo.rank", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if rank == 0 else log,
             stderr=log,

@@ -79,13 +79,8 @@ def main() -> None:
     ratings = TensorDataset(*map(torch.from_numpy, (log.users, log.items, log.labels())))
     torch.manual_seed(0)
     model = Recommender(log.num_users, log.num_items)
-    train(
-        model,
-        torch.optim.Adagrad(model.parameters(), lr=LEARNING_RATE),
-        ratings,
-        Path("runs"),
-        every=5,
-    )
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=LEARNING_RATE)
+    train(model, optimizer, ratings, Path("runs"), every=5)
     print(td.list_versions("runs/checkpoints")[-1])
 
 

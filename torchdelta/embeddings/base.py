@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
@@ -159,41 +158,6 @@ class KeyedTable(nn.Module, ABC):
         rows, places = self._look_up(ids)
         return rows.index_select(0, places).view(*ids.shape, self.embedding_dim)
 
-    def _pool(
-        self,
-        ids: torch.Tensor,
-        offsets: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        mode: str,
-        closed: bool,
-    ) -> torch.Tensor:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._pool)(ids, offsets, weights, mode, closed)
-        with self._checking():
-            edges = self._bag_edges(ids, offsets, weights, mode, closed)
-        rows, places = self._look_up(ids)
-        return functional.embedding_bag(
-            places,
-            rows,
-            torch.from_numpy(edges).to(rows.device),
-            mode=mode,
-            per_sample_weights=None if weights is None else weights.flatten(),
-            include_last_offset=True,
-        )
-
-    def _bag_edges(
-        self,
-        ids: torch.Tensor,
-        offsets: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        mode: str,
-        closed: bool,
-    ) -> Ints:
-        inputs.flat_ids(ids)  # Its errors come before those of the offsets.
-        return inputs.bag_offsets(
-            ids, offsets, weights, mode=mode, include_last_offset=closed, dtype=self._dtype
-        )
-
     def _checking(self) -> AbstractContextManager[None]:
         """For checks of a lookup's input, whose failure the other ranks must not wait out."""
         # After a reservation, the others are past the exchange that could tell them.
@@ -207,6 +171,10 @@ class KeyedTable(nn.Module, ABC):
                 "rows and may evict trained ones. To evaluate or serve, call eval() first.",
                 self,
             )
+
+    def _check_input(self, ids: torch.Tensor) -> object:
+        """Raises what `forward` would for arguments that are malformed."""
+        return inputs.flat_ids(ids)
 
     def _look_up(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows of the distinct ids, and the place of each id among them."""

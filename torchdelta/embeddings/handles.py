@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import secrets
 import shutil
@@ -156,8 +157,6 @@ def sweep_checkpoints(database: Database) -> None:
 
 def _claim(path: Path) -> int:
     """Locks a directory until the descriptor is closed or the process dies."""
-    import fcntl  # Here, so that the rest of the library imports where there is none.
-
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

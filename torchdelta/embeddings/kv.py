@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchdelta.arguments import one_of
+from torchdelta.embeddings.bags import Bags
 from torchdelta.embeddings.kv_table import KVTable
 
 
@@ -27,7 +27,7 @@ class KVEmbedding(KVTable):
         return self._embed(input)
 
 
-class KVEmbeddingBag(KVTable):
+class KVEmbeddingBag(Bags, KVTable):
     """A KVEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
 
     def __init__(
@@ -39,15 +39,5 @@ class KVEmbeddingBag(KVTable):
         include_last_offset: bool = False,
         **options: Any,
     ) -> None:
-        one_of("mode", mode, "sum", "mean", "max")
+        self._set_pooling(mode, include_last_offset)
         super().__init__(path, embedding_dim, **options)
-        self.mode, self.include_last_offset = mode, include_last_offset
-
-    def forward(
-        self,
-        input: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Collective if sharded."""
-        return self._pool(input, offsets, per_sample_weights, self.mode, self.include_last_offset)

@@ -33,7 +33,7 @@ logger = logging.getLogger("torchdelta")
 Gradients = list[tuple[Ints, torch.Tensor]]
 
 
-class _Lookup(NamedTuple):
+class _Found(NamedTuple):
     ids: Ints
     records: Floats
     new: Ints  # The places of the ids that have no row yet.
@@ -63,9 +63,8 @@ class KVTable(KeyedTable):
         self.path = Path(path).absolute()
         self.cache_rows = whole_number("cache_rows", cache_rows)
         self.optimizer = one_of("optimizer", optimizer, *OPTIMIZERS)
-        self.record_width = self.embedding_dim + OPTIMIZERS[optimizer].state_width(
-            self.embedding_dim
-        )
+        state_width = OPTIMIZERS[optimizer].state_width(self.embedding_dim)
+        self.record_width = self.embedding_dim + state_width
         self.register_buffer("learning_rate", torch.zeros((), dtype=torch.float64, device="cpu"))
         self.lr = lr
         self.version = 0  # Counts the writes that call no hooks, so that a tracker can notice them.
@@ -176,7 +175,7 @@ class KVTable(KeyedTable):
         self._cache: RowCache | None = None
         self._finalizer: weakref.finalize | None = None
         self._closed = self._has_trained = False
-        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+        self._passes: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
 
     def _directory(self, router: Router | None) -> Path:
         index, size = (router.index, router.size) if router else (0, 1)
@@ -260,10 +259,10 @@ class KVTable(KeyedTable):
             records[new, : self.embedding_dim] = self._initial_rows(ids[new])
         return records, new
 
-    def _plan(self, ids: Ints, counts: Ints) -> _Lookup:
-        return _Lookup(ids, *self._records_or_initial(ids))
+    def _plan(self, ids: Ints, counts: Ints) -> _Found:
+        return _Found(ids, *self._records_or_initial(ids))
 
-    def _commit(self, plan: _Lookup) -> torch.Tensor:
+    def _commit(self, plan: _Found) -> torch.Tensor:
         ids, records, new = plan
         if not self._has_trained:
             self._has_trained = True
@@ -277,12 +276,12 @@ class KVTable(KeyedTable):
     def _leaf(self) -> torch.Tensor:
         return torch.empty(0, requires_grad=True)
 
-    def _backward(self, plan: _Lookup, gradient: torch.Tensor) -> None:
+    def _backward(self, plan: _Found, gradient: torch.Tensor) -> None:
         # An optimizer must see each row's whole gradient once, however many lookups had the row.
         task = torch._C._current_graph_task_id()
         current = self._passes.get(task)
         if current is None:
-            current = self._passes[task] = _Pass(self)
+            current = self._passes[task] = _Backward(self)
             torch.autograd.Variable._execution_engine.queue_callback(current)
         current.gradients.append((plan.ids, gradient))
 
@@ -301,7 +300,7 @@ class KVTable(KeyedTable):
             self._open().put(ids, records)
 
 
-class _Pass:
+class _Backward:
     """One backward pass's gradients. Only autograd holds it, so a pass that fails leaves none."""
 
     def __init__(self, table: KVTable) -> None:

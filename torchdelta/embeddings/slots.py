@@ -29,7 +29,7 @@ class Ledger(NamedTuple):
 
 
 @dataclass(eq=False)
-class Placement:
+class Allotment:
     """The rows for one lookup's distinct ids. `new` are the places of those that had none."""
 
     ids: Ints
@@ -52,12 +52,12 @@ class Slots:
         self._fresh: list[Ints] = []
         self._fresh_count = 0
 
-    def place(self, ledger: Ledger, ids: Ints, counts: Ints, pending: list[Ints]) -> Placement:
+    def allot(self, ledger: Ledger, ids: Ints, counts: Ints, pending: list[Ints]) -> Allotment:
         """Chooses rows, sparing those of `ids` and the `pending` ones. Changes no result."""
         rows = self.index.find(ids)
         new = (rows < 0).nonzero()[0]
         if not len(new):
-            return Placement(ids, counts, rows, new, no_ints())
+            return Allotment(ids, counts, rows, new, no_ints())
         buckets = buckets_of(ids[new], self._seed, self._num_buckets) - self._own.start
         new = new[group_order(buckets, len(self._own))]
         wanted = np.bincount(buckets, minlength=len(self._own))
@@ -72,19 +72,19 @@ class Slots:
             bucket = int((wanted - given).argmax())
             raise TorchDeltaError(self._no_room(bucket, wanted[bucket], given[bucket]))
         rows[new] = chosen
-        return Placement(ids, counts, rows, new, ledger.owners[chosen[taken]])
+        return Allotment(ids, counts, rows, new, ledger.owners[chosen[taken]])
 
-    def record(self, ledger: Ledger, placement: Placement, clock: int) -> None:
-        rows, new = placement.rows, placement.new
+    def record(self, ledger: Ledger, allotment: Allotment, clock: int) -> None:
+        rows, new = allotment.rows, allotment.new
         scores = np.full(len(rows), clock, np.int64)
         if self._eviction == "lfu":
             uses = ledger.scores[rows] >> _CLOCK_BITS
             uses[new] = 0
-            scores |= np.minimum(uses + placement.counts, _MOST_USES) << _CLOCK_BITS
+            scores |= np.minimum(uses + allotment.counts, _MOST_USES) << _CLOCK_BITS
         ledger.scores[rows] = scores
         self._victims.rescored(rows, scores)
         if len(new):
-            rows, ids = rows[new], placement.ids[new]
+            rows, ids = rows[new], allotment.ids[new]
             ledger.owners[rows], ledger.fresh[rows] = ids, True
             self.index.assign(rows, ids)
             self._note_fresh(ledger, rows)

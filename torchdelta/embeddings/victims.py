@@ -63,9 +63,8 @@ class Victims:
         buckets = self._buckets(rows)
         counts = np.bincount(buckets, minlength=len(wanted))
         given = np.minimum(counts, wanted)
-        return rows[
-            group_order(buckets, len(wanted))[_ranges(counts.cumsum() - counts, given)]
-        ], given
+        by_bucket = rows[group_order(buckets, len(wanted))]
+        return by_bucket[_ranges(counts.cumsum() - counts, given)], given
 
     def _draw(self, scores: Ints, wanted: Ints, spared: Ints) -> None:
         """Moves rows from the queues' heads to `_drawn`, until the answer is among those seen."""

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdelta.arguments import one_of
-from torchdelta.embeddings import inputs
+from torchdelta.embeddings.bags import Bags
 from torchdelta.embeddings.zch_table import ZchTable
 
 
@@ -26,11 +25,8 @@ class ZchEmbedding(ZchTable):
         """Collective if sharded. Raises TorchDeltaError, changing nothing, if there is no room."""
         return self._embed(input)
 
-    def _check_input(self, input: torch.Tensor) -> None:
-        inputs.flat_ids(input)
 
-
-class ZchEmbeddingBag(ZchTable):
+class ZchEmbeddingBag(Bags, ZchTable):
     """A ZchEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
 
     def __init__(
@@ -42,26 +38,8 @@ class ZchEmbeddingBag(ZchTable):
         include_last_offset: bool = False,
         **options: Any,
     ) -> None:
-        one_of("mode", mode, "sum", "mean", "max")
+        self._set_pooling(mode, include_last_offset)
         super().__init__(num_embeddings, embedding_dim, **options)
-        self.mode, self.include_last_offset = mode, include_last_offset
-
-    def forward(
-        self,
-        input: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Collective if sharded. Raises TorchDeltaError, changing nothing, if there is no room."""
-        return self._pool(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
-
-    def _check_input(
-        self,
-        input: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        per_sample_weights: torch.Tensor | None = None,
-    ) -> None:
-        self._bag_edges(input, offsets, per_sample_weights, self.mode, self.include_last_offset)
 
 
 class ZchEmbeddingCollection(nn.Module):
@@ -93,8 +71,15 @@ class ZchEmbeddingCollection(nn.Module):
         Collective if sharded: all ranks name the same tables, in any order. If one table has no
         room (TorchDeltaError) or refuses its input, none of them has changed.
         """
+        return self._look_up(ids)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Each table's `stats()`. Local."""
+        return {name: self[name].stats() for name in self._modules}
+
+    def _look_up(self, ids: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(ids)
+            return torch.compiler.disable(self._look_up)(ids)
         if unknown := [name for name in ids if name not in self._modules]:
             raise ValueError(f"There is no table {unknown[0]!r}, only {list(self._modules)}.")
         calls = {
@@ -113,7 +98,3 @@ class ZchEmbeddingCollection(nn.Module):
             for table, own in batches.items():
                 reservations.enter_context(table._room_for(own))
             return {name: self[name](*arguments) for name, arguments in calls.items()}
-
-    def stats(self) -> dict[str, dict[str, int]]:
-        """Each table's `stats()`. Local."""
-        return {name: self[name].stats() for name in self._modules}

@@ -15,7 +15,7 @@ from torchdelta.arrays import Ints, no_ints
 from torchdelta.embeddings import inputs, resets
 from torchdelta.embeddings.base import KeyedTable
 from torchdelta.embeddings.routing import Router
-from torchdelta.embeddings.slots import Ledger, Placement, Slots
+from torchdelta.embeddings.slots import Allotment, Ledger, Slots
 from torchdelta.errors import Misfit
 
 _BUCKET_ROWS = 1024
@@ -58,7 +58,7 @@ class ZchTable(KeyedTable):
         self.register_buffer("settings", torch.tensor(list(self.layout.values()), device="cpu"))
         self._slots = self._new_slots(range(self.num_buckets))
         self._counts = {"hits": 0, "misses": 0, "evictions": 0}
-        self._awaiting_backward: weakref.WeakSet[Placement] = weakref.WeakSet()
+        self._awaiting_backward: weakref.WeakSet[Allotment] = weakref.WeakSet()
         self._stepping: weakref.ref[Optimizer] | None = None
         resets.follow_steps(self)
 
@@ -131,9 +131,6 @@ class ZchTable(KeyedTable):
     def _dtype(self) -> torch.dtype:
         return self.weight.dtype
 
-    def _check_input(self, *arguments: Any, **options: Any) -> None:
-        """Raises what `forward` would for arguments that are malformed."""
-
     def _ledger(self) -> Ledger:
         return Ledger(self.owners.numpy(), self.scores.numpy(), self.fresh.numpy())
 
@@ -150,16 +147,16 @@ class ZchTable(KeyedTable):
         found = weight.index_select(0, self._on_device(np.maximum(rows, 0)))
         return found.index_fill_(0, self._on_device((rows < 0).nonzero()[0]), 0)
 
-    def _plan(self, ids: Ints, counts: Ints) -> Placement:
-        pending = [placement.rows for placement in self._awaiting_backward]
+    def _plan(self, ids: Ints, counts: Ints) -> Allotment:
+        pending = [allotment.rows for allotment in self._awaiting_backward]
         gradient = self.weight.grad
         if gradient is not None and self.unapplied:
             rows = gradient._indices()[0] if gradient.is_sparse else gradient.any(1).nonzero()[:, 0]
             # A copy, because numpy() would stop torch from growing the gradient in place.
             pending.append(rows.to("cpu", copy=True).numpy())
-        return self._slots.place(self._ledger(), ids, counts, pending)
+        return self._slots.allot(self._ledger(), ids, counts, pending)
 
-    def _commit(self, plan: Placement) -> torch.Tensor:
+    def _commit(self, plan: Allotment) -> torch.Tensor:
         self._announce(plan.ids, plan.rows, plan.evicted_ids)
         weight, clock = self.weight.data, self.clock.numpy()
         clock += 1
@@ -178,7 +175,7 @@ class ZchTable(KeyedTable):
     def _leaf(self) -> torch.Tensor:
         return self.weight
 
-    def _backward(self, plan: Placement, gradient: torch.Tensor) -> torch.Tensor:
+    def _backward(self, plan: Allotment, gradient: torch.Tensor) -> torch.Tensor:
         rows = plan.rows
         if plan in self._awaiting_backward:
             self._awaiting_backward.remove(plan)

@@ -60,16 +60,16 @@ class Board:
         self.for_callers = threading.Condition(self.lock)
         self.current = Pass()
         self.step = 0
-        self.reading: Pass | None = None  # The pass whose iterator is open.
+        self.opened: Pass | None = None  # The pass whose iterator is open.
         self.fetching = False
         self.watchers = 0  # Threads that wait for the fetcher, which otherwise wakes none.
         self.holds = 0  # No fetch may start while there are any.
         self.pausers: Counter[int] = Counter()  # Threads whose pause has taken effect.
         self.in_hooks = 0
-        self.waiting = 0
+        self.waiting = 0  # The step that the trainer waits for, or 0.
         self.parked = False  # The trainer waits for a batch, so no step is under way.
-        self.exchanges = 0
-        self.topic: str | None = None
+        self.exchanges = 0  # How many the trainer has entered,
+        self.topic: str | None = None  # and the topic of one that it is in.
         self.fault: Fault | None = None
         self.fault_raised = False
         self.farewell: Farewell | None = None
@@ -78,7 +78,7 @@ class Board:
 
     @property
     def is_source_idle(self) -> bool:
-        clean_up_is_next = self.reading and self.reading.is_closed and not self.holds
+        clean_up_is_next = self.opened and self.opened.is_closed and not self.holds
         return not (self.fetching or clean_up_is_next)
 
     def await_fetcher(self, is_done: Callable[[], object], timeout: float) -> bool:

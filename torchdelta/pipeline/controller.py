@@ -12,14 +12,15 @@ from dataclasses import replace
 from typing import Any
 
 from torchdelta.errors import PositionError, Preempted, TorchDeltaError
-from torchdelta.pipeline import placement, rng
+from torchdelta.pipeline import rng
 from torchdelta.pipeline.board import Fetched
-from torchdelta.pipeline.boundaries import HookRunner
 from torchdelta.pipeline.crew import Crew
+from torchdelta.pipeline.hook_runner import HookRunner
 from torchdelta.pipeline.hooks import Boundary, Hook
 from torchdelta.pipeline.pauses import Pauses
 from torchdelta.pipeline.position import Phase, Position
 from torchdelta.pipeline.reading import is_one_shot
+from torchdelta.pipeline.sharing import Shared
 from torchdelta.pipeline.stats import Stats
 from torchdelta.pipeline.supply import Supply
 from torchdelta.tracking import ModelDeltaTracker
@@ -43,7 +44,7 @@ class Batches(Iterator[Any]):
         self._controller.loop_left(id(self))
 
 
-class Controller(placement.Shared):
+class Controller(Shared):
     """`position` is that of the batches trained; `_untrained` has those pulled ahead of it."""
 
     def __init__(
@@ -81,7 +82,7 @@ class Controller(placement.Shared):
         return front.passes - bool(self._goes_on_with(front))
 
     def begin(self, source: Any, *, can_rewind: bool = True) -> Batches:
-        self.check_placement()
+        self.check_caller()
         self._refuse_inside_hook("start a pass")
         self.pauses.resume_own()
         if source is not self._supply.source or not (self._interrupted or is_one_shot(source)):
@@ -93,7 +94,7 @@ class Controller(placement.Shared):
     def next(self, batches: Batches) -> Any:
         if id(batches) != self._loop:
             raise TorchDeltaError("a newer pass has replaced this iterator. Use one at a time.")
-        self.check_placement()
+        self.check_caller()
         self._refuse_inside_hook("ask for a batch")
         self._interrupted = True
         self.pauses.refuse_own()
@@ -116,7 +117,7 @@ class Controller(placement.Shared):
         raise StopIteration
 
     def step_done(self) -> None:
-        self.check_placement()
+        self.check_caller()
         self._refuse_inside_hook("call `step_done()`")
         if self.auto_boundary:
             raise TorchDeltaError("`step_done()` needs a stage built with `auto_boundary=False`.")

@@ -45,15 +45,15 @@ class Fetcher:
                 if board.watchers:
                     board.for_callers.notify_all()
                 board.for_fetcher.wait_for(self._has_work)
-                if board.farewell and board.reading is None:
+                if board.farewell and board.opened is None:
                     return
                 board.fetching, self._cleaning_up = True, self._is_stale()
-                board.reading = board.reading or board.current
-            (self._clean_up if self._cleaning_up else self._fetch)(board.reading)
+                board.opened = board.opened or board.current
+            (self._clean_up if self._cleaning_up else self._fetch)(board.opened)
 
     def _is_stale(self) -> bool:
-        reading = self._board.reading
-        return reading is not None and bool(reading.is_closed or self._board.farewell)
+        opened = self._board.opened
+        return opened is not None and bool(opened.is_closed or self._board.farewell)
 
     def _has_work(self) -> bool:
         board, current = self._board, self._board.current
@@ -66,7 +66,7 @@ class Fetcher:
 
     def _clean_up(self, finished: Pass) -> None:
         """Lets go of the source's iterator, which ends a loader's workers."""
-        reader, finished.reader, self._board.reading = finished.reader, None, None
+        reader, finished.reader, self._board.opened = finished.reader, None, None
         assert reader is not None
         with self._board.lock:
             finished.batches.clear()  # One may have come in after the pass was closed.

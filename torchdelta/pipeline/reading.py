@@ -25,7 +25,9 @@ class Progress(Enum):
 Reader = Generator[tuple[Any, Bookmark] | Progress, None, None]
 """Yields each batch with the bookmark after it."""
 
-_CURE = (
+_END: Any = object()
+_OTHER_ORDER = (
+    "the source's order differs from the saved run's. "
     "Seed the source from the epoch (`torch.manual_seed`, a `generator=`, `set_epoch`), or give it "
     "`state_dict` and `load_state_dict`. To go on from the epoch's start instead, call "
     "`restart_epoch()` on the stage after restoring."
@@ -89,9 +91,6 @@ def is_one_shot(source: Any) -> bool:
     return code is None or not code.co_names
 
 
-_END: Any = object()
-
-
 def _reopen(source: Any, bookmark: Bookmark) -> Generator[Progress, None, Iterator[Any]]:
     if not is_stateful(source):
         raise PositionError(
@@ -145,12 +144,12 @@ def _replay(source: Any, bookmark: Bookmark) -> Generator[Progress, None, Iterat
         seen = fingerprint(batch, seen)
         if index == 0:
             if seen != bookmark.first:
-                raise PositionError(f"the source's order differs from the saved run's. {_CURE}")
+                raise PositionError(_OTHER_ORDER)
             after_first = rng.global_digest()
         yield Progress.REPLAYED
     if seen != bookmark.last:
         if rng.global_digest() == after_first:
-            raise PositionError(f"the source's order differs from the saved run's. {_CURE}")
+            raise PositionError(_OTHER_ORDER)
         logger.warning(
             "The source draws from the global RNG as it goes, so only the first of the %d batches "
             "replayed could be checked. If the draws decide the order, give it its own generator.",

@@ -45,10 +45,10 @@ class Supply:
         self._crew.start()
         step, reader = position.step, read_pass(source, position, resumed, self._warm)
         self.source = source
-        self._from_start = not resumed or position.phase is Phase.BEFORE
-        self._from_start &= position.phase is not Phase.ENDED
+        is_mid_pass = bool(resumed) and position.phase is Phase.WITHIN
+        self._from_start = not is_mid_pass and position.phase is not Phase.ENDED
+        self._resumed_at = position.bookmark if is_mid_pass else None
         self._last_taken = None
-        self._resumed_at = position.bookmark if resumed and position.phase is Phase.WITHIN else None
         with self._board.lock:
             number = self._board.current.number + 1
             self.current = Pass(number, (step, position.epoch), reader, step, step, step, step)
@@ -66,8 +66,8 @@ class Supply:
             if current.fault is None:
                 return None
             own, current.error = current.error, None
-            is_own = own is not None and self._crew.team.rank in current.fault.ranks
-            error = own if own is not None and is_own else current.fault.error()
+            is_blamed = self._crew.team.rank in current.fault.ranks
+            error = own if own is not None and is_blamed else current.fault.error()
         self.close()
         raise error
 

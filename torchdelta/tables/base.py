@@ -129,18 +129,18 @@ class RowTable(Table):
     column_cuts = [0]  # noqa: RUF012
 
     @property
-    @abstractmethod
     def weight(self) -> nn.Parameter:
         """The live parameter, or this rank's rows of it."""
+        return self.module._parameters["weight"]  # type: ignore[return-value]
 
     @property
     @abstractmethod
     def sparse(self) -> bool:
         """Whether lookups give sparse gradients."""
 
-    @abstractmethod
     def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
         """The rows that a call of the module reads, or None if its arguments do not tell."""
+        return None
 
     @property
     def span(self) -> Span | None:

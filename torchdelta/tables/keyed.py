@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from torchdelta.embeddings import KVTable, KVTensor, ZchTable
-from torchdelta.tables.base import Records, RecordTable, SlotTable, Span
+from torchdelta.tables.base import OnChange, Records, RecordTable, SlotTable, Span
 
 _READ_ROWS = 1 << 14
 
@@ -39,13 +39,10 @@ class ZchAdapter(SlotTable):
     def layout(self, *, for_serving: bool) -> dict[str, Any]:
         return self.module.layout
 
-    def on_change(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+    def on_change(self, hook: OnChange) -> RemovableHandle:
         return self.module.register_change_hook(
             lambda c: None if c.slots is None else hook(c.slots)
         )
-
-    def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None
 
     def row_tensors(self) -> dict[str, torch.Tensor]:
         return {"weight": self.weight, **self.module.row_buffers()}
@@ -92,7 +89,7 @@ class KVAdapter(RecordTable):
     def width(self, *, for_serving: bool) -> int:
         return self.module.embedding_dim if for_serving else self.module.record_width
 
-    def on_change(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+    def on_change(self, hook: OnChange) -> RemovableHandle:
         return self.module.register_change_hook(lambda change: hook(change.ids))
 
     def read(self, ids: torch.Tensor) -> Records:

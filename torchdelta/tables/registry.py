@@ -14,14 +14,14 @@ from torchdelta.tables.names import plain_name
 # (library, adapter's module, adapter). An adapter loads only once its library has been imported:
 # until then no model can hold one of its modules.
 _ADAPTERS = [
-    ("torch.nn", "torchdelta.tables.torch_nn", "TorchTable"),
+    ("torch.nn", "torchdelta.tables.torch_nn", "TorchAdapter"),
     ("torchdelta.embeddings", "torchdelta.tables.keyed", "ZchAdapter"),
     ("torchdelta.embeddings", "torchdelta.tables.keyed", "KVAdapter"),
-    ("torchrec", "torchdelta.torchrec.tables", "CollectionTable"),
-    ("torchrec", "torchdelta.torchrec.tables", "FusedTable"),
-    ("torchrec", "torchdelta.torchrec.tables", "ShardedTable"),
-    ("torchrec", "torchdelta.torchrec.collisions", "CollisionTable"),
-    ("torchrec", "torchdelta.torchrec.collisions", "ShardedCollisionTable"),
+    ("torchrec", "torchdelta.torchrec.tables", "CollectionAdapter"),
+    ("torchrec", "torchdelta.torchrec.tables", "FusedAdapter"),
+    ("torchrec", "torchdelta.torchrec.tables", "ShardedAdapter"),
+    ("torchrec", "torchdelta.torchrec.collisions", "CollisionAdapter"),
+    ("torchrec", "torchdelta.torchrec.collisions", "ShardedCollisionAdapter"),
 ]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torchdelta.tables.base import RowTable
 
 
-class TorchTable(RowTable):
+class TorchAdapter(RowTable):
     module: nn.Embedding | nn.EmbeddingBag
 
     @classmethod
@@ -20,10 +20,6 @@ class TorchTable(RowTable):
             isinstance(module, nn.Embedding | nn.EmbeddingBag)
             and type(module._parameters.get("weight")) is nn.Parameter
         )
-
-    @property
-    def weight(self) -> nn.Parameter:
-        return self.module._parameters["weight"]  # type: ignore[return-value]
 
     @property
     def sparse(self) -> bool:

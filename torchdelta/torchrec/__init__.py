@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if find_spec("torchrec") is None:
     raise ImportError("torchdelta.torchrec needs TorchRec: pip install 'torchdelta[torchrec]'")
 
-from torchdelta.torchrec.optimizers import supply_cpu_reset
+from torchdelta.torchrec.cpu_reset import supply_cpu_reset
 from torchdelta.torchrec.pipelines import progress
 from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
 from torchdelta.torchrec.planning import plan, stored_name

@@ -16,7 +16,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from torchdelta.tables.base import Handles, OnChange, Order, Removable, SlotTable, Table
 from torchdelta.torchrec.slot_order import RAW_IDS, VACANT, SlotOrder
-from torchdelta.torchrec.tables import CollectionTable, ShardedTable
+from torchdelta.torchrec.tables import CollectionAdapter, ShardedAdapter
 
 # What an exact resume needs and TorchRec's state dict lacks, with the values before any step.
 _COUNTERS = {
@@ -121,13 +121,13 @@ class _Mapped(SlotTable):
         return {"accumulator": self._mapper._history_accumulator, **self._mapper._history_metadata}
 
 
-class CollisionTable(_Mapped, CollectionTable):
+class CollisionAdapter(_Mapped, CollectionAdapter):
     @classmethod
     def adapts(cls, module: nn.Module) -> bool:
         return isinstance(module, BaseManagedCollisionEmbeddingCollection)
 
 
-class ShardedCollisionTable(_Mapped, ShardedTable):
+class ShardedCollisionAdapter(_Mapped, ShardedAdapter):
     @classmethod
     def adapts(cls, module: nn.Module) -> bool:
         return isinstance(module, BaseShardedManagedCollisionEmbeddingCollection)
@@ -155,10 +155,8 @@ class _Evictor:
             if (rows := evicted.get(table)) is not None:
                 hook(rows.cpu())
         # It then writes through `.data`. Otherwise all of the kernel's tables would seem edited.
-        allowed, owner._allow_in_place_embed_weight_update = (
-            owner._allow_in_place_embed_weight_update,
-            True,
-        )
+        allowed = owner._allow_in_place_embed_weight_update
+        owner._allow_in_place_embed_weight_update = True
         try:
             type(owner)._evict(owner, evicted)
         finally:

@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
 from torch import nn
 from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer
@@ -55,7 +52,7 @@ class FusedUpdater(Updater):
         self.groups = [owner.param_groups[0] for owner in owners]
 
     def moments(self) -> dict[str, torch.Tensor]:
-        states = _states(self._operator)
+        states = states_of(self._operator)
         first = states[self._places[0]] if states else {}
         # A table's shards follow one another, as those of its weight do.
         return {
@@ -74,36 +71,7 @@ class FusedUpdater(Updater):
             counter.fill_(counters.get("iter", 0))
 
 
-def supply_cpu_reset() -> None:
-    """Gives fbgemm the reset of evicted rows, for which its CPU build has no kernel."""
-    if torch._C._dispatch_has_kernel_for_dispatch_key("fbgemm::reset_weight_momentum", "CPU"):
-        return
-    original = SplitTableBatchedEmbeddingBagsCodegen.reset_embedding_weight_momentum
-
-    def reset(
-        self: Any,
-        pruned_indices: torch.Tensor,
-        pruned_indices_offsets: torch.Tensor,
-        logical_table_ids: torch.Tensor,
-        buffer_ids: torch.Tensor,
-    ) -> None:
-        if self.current_device.type != "cpu" or (
-            self.optimizer != EmbOptimType.EXACT_ROWWISE_ADAGRAD  # For the others it does nothing.
-        ):
-            return original(
-                self, pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids
-            )
-        weights, ends = self.split_embedding_weights(), pruned_indices_offsets.tolist()
-        for table, buffer in zip(logical_table_ids.tolist(), buffer_ids.tolist(), strict=True):
-            rows = pruned_indices[ends[buffer] : ends[buffer + 1]]
-            # Through `.data`, since the kernel that this stands for bumps no version counter.
-            weights[table].data[rows] = 0
-            _states(self)[table]["sum"].data[rows] = 0
-
-    SplitTableBatchedEmbeddingBagsCodegen.reset_embedding_weight_momentum = reset
-
-
-def _states(operator: Any) -> list[Any]:
+def states_of(operator: Any) -> list[Any]:
     if operator not in _STATES:
         is_stateless = operator.optimizer == EmbOptimType.NONE
         _STATES[operator] = [] if is_stateless else operator.get_optimizer_state()

@@ -5,8 +5,7 @@ The keys are a stored format: a change to them makes every stored plan a mismatc
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -14,51 +13,15 @@ from torchrec.distributed.planner import ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import StorageReservation
 from torchrec.distributed.planner.utils import build_sharder_data
-from torchrec.distributed.types import ModuleSharder, ShardedModule
+from torchrec.distributed.types import ModuleSharder
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 
+from torchdelta.torchrec.plan_inputs import Inputs
 from torchdelta.torchrec.plan_values import class_name, settings, stable
 
 _INITIAL_VALUES = ("name", "init_fn", "weight_init_min", "weight_init_max")
 _LEFT_BY_PLANNING = ("dense_storage", "kjt_storage", "last_reserved_topology")
 _LEARNING_RATES = ("lr", "learning_rate")  # Runs resume with others, and no plan depends on them.
-
-
-@dataclass(frozen=True)
-class Inputs:
-    model: nn.Module
-    sharders: list[ModuleSharder]
-    topology: Topology
-    batch_size: int
-    constraints: dict[str, ParameterConstraints]
-    storage_reservation: StorageReservation
-    search: dict[str, Any]  # Any of the planner's proposer, partitioner and performance_model.
-
-    def shardable(self) -> list[tuple[str, nn.Module, ModuleSharder]]:
-        """The outermost modules that have a sharder, with their paths."""
-        by_type = {sharder.module_type: sharder for sharder in self.sharders}
-
-        def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, ModuleSharder]]:
-            if isinstance(module, ShardedModule):
-                raise ValueError(
-                    f"{path or 'the model'} is sharded already. "
-                    "Call `plan` on the model before DistributedModelParallel wraps it."
-                )
-            if type(module) in by_type:
-                yield path, module, by_type[type(module)]
-                return
-            for name, child in module.named_children():
-                yield from walk(f"{path}.{name}" if path else name, child)
-
-        return list(walk("", self.model))
-
-    def shapes(self) -> dict[str, dict[str, list[int]]]:
-        """`{module: {table: shape}}` for what a plan must cover."""
-        return {
-            path: {name: list(weight.shape) for name, weight in weights.items()}
-            for path, module, sharder in self.shardable()
-            if (weights := sharder.shardable_parameters(module))
-        }
 
 
 def context_of(inputs: Inputs) -> dict[str, Any]:

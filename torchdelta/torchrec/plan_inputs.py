@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,10 +16,46 @@ from torchrec.distributed.planner.constants import BATCH_SIZE
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 from torchrec.distributed.planner.types import StorageReservation
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.types import ModuleSharder
+from torchrec.distributed.types import ModuleSharder, ShardedModule
 
 from torchdelta.comm import Team
-from torchdelta.torchrec.plan_context import Inputs
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: nn.Module
+    sharders: list[ModuleSharder]
+    topology: Topology
+    batch_size: int
+    constraints: dict[str, ParameterConstraints]
+    storage_reservation: StorageReservation
+    search: dict[str, Any]  # Any of the planner's proposer, partitioner and performance_model.
+
+    def shardable(self) -> list[tuple[str, nn.Module, ModuleSharder]]:
+        """The outermost modules that have a sharder, with their paths."""
+        by_type = {sharder.module_type: sharder for sharder in self.sharders}
+
+        def walk(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, ModuleSharder]]:
+            if isinstance(module, ShardedModule):
+                raise ValueError(
+                    f"{path or 'the model'} is sharded already. "
+                    "Call `plan` on the model before DistributedModelParallel wraps it."
+                )
+            if type(module) in by_type:
+                yield path, module, by_type[type(module)]
+                return
+            for name, child in module.named_children():
+                yield from walk(f"{path}.{name}" if path else name, child)
+
+        return list(walk("", self.model))
+
+    def shapes(self) -> dict[str, dict[str, list[int]]]:
+        """`{module: {table: shape}}` for what a plan must cover."""
+        return {
+            path: {name: list(weight.shape) for name, weight in weights.items()}
+            for path, module, sharder in self.shardable()
+            if (weights := sharder.shardable_parameters(module))
+        }
 
 
 def checked_inputs(

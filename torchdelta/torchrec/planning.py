@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.types import Partitioner, PerfModel, Proposer, StorageReservation
-from torchrec.distributed.types import ModuleSharder, ShardingPlan, ShardingType
+from torchrec.distributed.types import ModuleSharder, ShardingPlan
 
 from torchdelta.comm import Channel, Team
 from torchdelta.errors import (
@@ -27,11 +27,12 @@ from torchdelta.errors import (
 )
 from torchdelta.storage.directory import PathLike
 from torchdelta.storage.plan_store import PlanStore
-from torchdelta.torchrec.plan_context import Inputs, context_of
-from torchdelta.torchrec.plan_inputs import checked_inputs
+from torchdelta.torchrec.plan_context import context_of
+from torchdelta.torchrec.plan_fit import check_fit, shards_of
+from torchdelta.torchrec.plan_inputs import Inputs, checked_inputs
 from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
 
-_LOG = logging.getLogger("torchdelta")
+logger = logging.getLogger("torchdelta")
 _ORIGIN = "_torchdelta_origin"
 _SHARED_ERRORS = (PlanMismatchError, PlanFileError, TorchDeltaError, ValueError, TypeError)
 
@@ -121,15 +122,11 @@ def _layout(plan: ShardingPlan) -> str:
     # Not the devices, which TorchRec rewrites in place when it builds a model on `meta`.
     layout = [
         [path, name, table.sharding_type, table.compute_kernel, table.ranks]
-        + [[shard.shard_offsets, shard.shard_sizes] for shard in _shards(table)]
+        + [[shard.shard_offsets, shard.shard_sizes] for shard in shards_of(table)]
         for path, tables in plan.plan.items()
         for name, table in tables.items()
     ]
     return _digest(layout)
-
-
-def _shards(table: Any) -> list[Any]:
-    return getattr(table.sharding_spec, "shards", [])
 
 
 def _digest(value: Any) -> str:
@@ -165,23 +162,23 @@ def _obtain(inputs: Inputs, store: PlanStore, job: str, replan: bool) -> dict[st
     except PlanMismatchError as mismatch:
         if not replan:
             raise
-        _LOG.warning("Planning again: %s", str(mismatch).rpartition("\n")[0])
+        logger.warning("Planning again: %s", str(mismatch).rpartition("\n")[0])
         data = None
     if data is None:
         data = plan_to_json(_run_planner(inputs))
         plan_from_json(data)  # A plan that cannot be read back must not get into the store.
         name = store.save(job, data, context)
-        _LOG.info("Planned the sharding, and stored it as %s.", name)
+        logger.info("Planned the sharding, and stored it as %s.", name)
         return {"name": name, "plan": data}
     name = store.name(job, context)
     try:
-        _check_fit(plan_from_json(data), inputs)
+        check_fit(plan_from_json(data), inputs)
     except ValueError as error:
         raise PlanFileError(
             f"{name} in {store.path} is not a plan for this model: {error}. "
             "Delete it to plan again."
         ) from error
-    _LOG.info("Loaded the sharding plan %s.", name)
+    logger.info("Loaded the sharding plan %s.", name)
     return {"name": name, "plan": data}
 
 
@@ -195,38 +192,3 @@ def _run_planner(inputs: Inputs) -> ShardingPlan:
         **copy.deepcopy(parts),
     )
     return planner.plan(inputs.model, inputs.sharders)
-
-
-def _check_fit(loaded: ShardingPlan, inputs: Inputs) -> None:
-    """A checksum shows that a file is as it was saved, not that what was saved is right."""
-    device, size = inputs.topology.compute_device, inputs.topology.world_size
-    shapes = {
-        (path, name): shape
-        for path, tables in inputs.shapes().items()
-        for name, shape in tables.items()
-        if getattr(inputs.constraints.get(name), "device_group", None) in (None, "", device)
-    }
-    planned = {(path, name): it for path, own in loaded.plan.items() for name, it in own.items()}
-    if odd := shapes.keys() ^ planned.keys():
-        raise ValueError(f"only one of the two has the table {'.'.join(min(odd))!r}")
-    for key, table in planned.items():
-        shape, shards, ranks = shapes[key], _shards(table), table.ranks or []
-        if not all(0 <= rank < size for rank in ranks):
-            raise ValueError(f"it puts {key[1]!r} on a rank that a job of {size} lacks")
-        if table.sharding_type == ShardingType.DATA_PARALLEL.value:
-            continue
-        if [shard.placement and shard.placement.rank() for shard in shards] != ranks:
-            raise ValueError(f"the shards of {key[1]!r} are not on its ranks")
-        # Torch has refused overlaps already, so shards inside the table that add up cover it.
-        inside = all(
-            len(shard.shard_sizes) == len(shape)
-            and all(
-                offset + length <= whole
-                for offset, length, whole in zip(
-                    shard.shard_offsets, shard.shard_sizes, shape, strict=True
-                )
-            )
-            for shard in shards
-        )
-        if not inside or sum(math.prod(it.shard_sizes) for it in shards) != math.prod(shape):
-            raise ValueError(f"the shards of {key[1]!r} do not cover its shape, {shape}")

@@ -24,21 +24,25 @@ from torchdelta.arrays import all_below
 from torchdelta.storage.tensors import Shard, Spec, blank
 from torchdelta.tables.base import OnChange, Removable, RowTable, Span, Table
 from torchdelta.tables.placement import Placement
-from torchdelta.tables.torch_nn import TorchTable
+from torchdelta.tables.torch_nn import TorchAdapter
 from torchdelta.torchrec.optimizers import FusedUpdater
 
 _KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
 _FUSED = (FusedEmbeddingBagCollection, FusedEmbeddingCollection)
 
 
-class CollectionTable(TorchTable):
-    """A table of an unsharded collection: torch's own module, which features can name."""
+class _Member(RowTable):
+    """A table of a collection, where its own name and its features name it too."""
 
     def __init__(self, collection: Any, config: Any) -> None:
         folder = _folder(collection)
         super().__init__(getattr(collection, folder)[config.name])
-        self.path, self.features = f"{folder}.{config.name}", tuple(config.feature_names)
-        self.short_name = config.name
+        self.path, self.short_name = f"{folder}.{config.name}", config.name
+        self.features = tuple(config.feature_names)
+
+
+class CollectionAdapter(_Member, TorchAdapter):
+    """A table of an unsharded collection: torch's own module."""
 
     @classmethod
     def adapts(cls, module: nn.Module) -> bool:
@@ -48,20 +52,18 @@ class CollectionTable(TorchTable):
     def within(cls, module: Any) -> Iterator[Table]:
         is_bag = isinstance(module, EmbeddingBagCollection)
         for config in module.embedding_bag_configs() if is_bag else module.embedding_configs():
-            if TorchTable.adapts(getattr(module, _folder(module))[config.name]):
+            if TorchAdapter.adapts(getattr(module, _folder(module))[config.name]):
                 yield cls(module, config)
 
 
-class FusedTable(RowTable):
+class FusedAdapter(_Member):
     """A table of an unsharded collection that has its optimizer fused into its kernel."""
 
     sparse, is_fused = False, True
 
     def __init__(self, collection: Any, kernel: Any, place: int) -> None:
-        folder, config = _folder(collection), kernel._embedding_tables[place]
-        super().__init__(getattr(collection, folder)[config.name])
-        self.path, self.features = f"{folder}.{config.name}", tuple(config.feature_names)
-        self.short_name, self._kernel, self._place = config.name, kernel, place
+        super().__init__(collection, kernel._embedding_tables[place])
+        self._kernel, self._place = kernel, place
         owners = [kernel.fused_optimizer()]
         self.updater = FusedUpdater(kernel._emb_module, [place], self.rows, owners)
 
@@ -76,15 +78,8 @@ class FusedTable(RowTable):
                 yield cls(module, kernel, place)
 
     @property
-    def weight(self) -> nn.Parameter:
-        return self.module._parameters["weight"]  # type: ignore[return-value]
-
-    @property
     def is_planned(self) -> bool:
         return True  # As if on one rank, so that its moments fit those of any plan.
-
-    def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None
 
     def on_change(self, hook: OnChange) -> Removable:
         if dist.is_initialized() and dist.get_world_size() > 1:
@@ -114,16 +109,14 @@ class Seat(NamedTuple):
     places: list[int]
 
 
-class ShardedTable(RowTable):
+class ShardedAdapter(_Member):
     """A table of a sharded collection. `weight` has this rank's column shards one below another."""
 
     sparse = False
 
     def __init__(self, collection: Any, config: Any, seat: Seat | None) -> None:
-        folder, sharding = _folder(collection), collection.module_sharding_plan[config.name]
-        super().__init__(getattr(collection, folder)[config.name])
-        self.path, self.features = f"{folder}.{config.name}", tuple(config.feature_names)
-        self.short_name, self.collection = config.name, collection
+        super().__init__(collection, config)
+        self.collection, sharding = collection, collection.module_sharding_plan[config.name]
         self.is_fused = sharding.compute_kernel != "dense"
         self._config, self._sharding, self._seat = config, sharding, seat
         own = [seat.kernel._config.embedding_tables[at] for at in seat.places] if seat else []
@@ -143,10 +136,6 @@ class ShardedTable(RowTable):
                     seats.setdefault(table.name, Seat(kernel, [])).places.append(place)
         for name, config in module._table_name_to_config.items():
             yield cls(module, config, seats.get(name))
-
-    @property
-    def weight(self) -> nn.Parameter:
-        return self.module._parameters["weight"]  # type: ignore[return-value]
 
     @property
     def rows(self) -> int:
@@ -179,9 +168,6 @@ class ShardedTable(RowTable):
         kernel, places = self._seat
         owners = [kernel.fused_optimizer, *self.weight._in_backward_optimizers]  # type: ignore[attr-defined]
         return FusedUpdater(kernel.emb_module, places, len(self.weight), owners)
-
-    def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None
 
     def on_change(self, hook: OnChange) -> Removable | None:
         if self._seat is None or not self.is_fused:

@@ -12,11 +12,11 @@ from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTra
 
 from torchdelta.arrays import Ints
 from torchdelta.tables import RowTable, Table
-from torchdelta.torchrec.tables import ShardedTable, rows_hit
+from torchdelta.torchrec.tables import ShardedAdapter, rows_hit
 from torchdelta.tracking import DeltaTracker
 from torchdelta.tracking.listeners import WeakHook
-from torchdelta.tracking.watch import TableWatch
-from torchdelta.tracking.watches import Watch
+from torchdelta.tracking.row_watch import RowWatch
+from torchdelta.tracking.watch import Watch
 
 
 class TrecTracker(DeltaTracker):
@@ -63,7 +63,7 @@ class TrecTracker(DeltaTracker):
                 watch.latest = None
 
     def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
-        if isinstance(table, ShardedTable):
+        if isinstance(table, ShardedAdapter):
             return _ReportedWatch(name, table, self._working, self._trec)
         return super()._new_watch(name, table, shared=shared)
 
@@ -74,10 +74,10 @@ class TrecTracker(DeltaTracker):
                 watch.mark(watch.latest)
 
 
-class _ReportedWatch(TableWatch):
+class _ReportedWatch(RowWatch):
     """`latest` has the rows of the last lookup, until the step is known to be over."""
 
-    table: ShardedTable
+    table: ShardedAdapter
 
     def __init__(self, name: str, table: RowTable, optimizers: Any, trec: Any) -> None:
         super().__init__(name, table, optimizers, shared=False)

@@ -11,7 +11,7 @@ from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.errors import TrackingError
 from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.bits import differing_rows
-from torchdelta.tracking.watches import Watch
+from torchdelta.tracking.watch import Watch
 
 _CONSUMER = HOOK_CONSUMERS + "audit"
 

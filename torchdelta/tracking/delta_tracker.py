@@ -25,8 +25,8 @@ from torchdelta.tracking.base import (
 )
 from torchdelta.tracking.batch_ids import TableNames, as_ids
 from torchdelta.tracking.record_watch import RecordWatch
-from torchdelta.tracking.watch import TableWatch
-from torchdelta.tracking.watches import Watch
+from torchdelta.tracking.row_watch import RowWatch
+from torchdelta.tracking.watch import Watch
 
 logger = logging.getLogger("torchdelta")
 
@@ -172,16 +172,16 @@ class DeltaTracker(ModelDeltaTracker):
 
     def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
         if isinstance(table, RowTable):
-            return TableWatch(name, table, self._working, shared=shared)
+            return RowWatch(name, table, self._working, shared=shared)
         assert isinstance(table, RecordTable)
         return RecordWatch(name, table)
 
-    def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[TableWatch, dict[str, Any]]]:
+    def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[RowWatch, dict[str, Any]]]:
         if is_wrapper(optimizer):
             return
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         for watch in self._watches.values():
-            if isinstance(watch, TableWatch) and not watch.table.is_fused:  # noqa: SIM102
+            if isinstance(watch, RowWatch) and not watch.table.is_fused:  # noqa: SIM102
                 if group := groups.get(id(watch.table.weight)):
                     yield watch, group
 

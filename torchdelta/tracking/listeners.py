@@ -10,7 +10,10 @@ import torch
 
 
 class WeakHook:
-    """Calls a method for as long as its object lives. In a copy of the model it does nothing."""
+    """Calls a method for as long as its object lives. In a copy of the model it does nothing.
+
+    A tracked model that was pickled names this class, so it must stay in this module.
+    """
 
     def __init__(self, method: Callable[..., None] | None = None) -> None:
         self._method = method and weakref.WeakMethod(method)

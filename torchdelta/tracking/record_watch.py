@@ -11,7 +11,7 @@ import torch
 from torchdelta.arrays import Ints, no_ints, sorted_unique
 from torchdelta.tables import RecordTable
 from torchdelta.tracking.base import HOOK_CONSUMERS
-from torchdelta.tracking.watches import Watch
+from torchdelta.tracking.watch import Watch
 
 _LEAST_MERGE = 1 << 14
 _MOST_UNREAD = 1 << 20  # A consumer that nobody reads must not come to hold the table's ids.

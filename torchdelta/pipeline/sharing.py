@@ -39,7 +39,7 @@ class Shared:
     def adopt_thread(self) -> None:
         self._training_threads.add(threading.get_ident())
 
-    def check_placement(self) -> None:
+    def check_caller(self) -> None:
         if not self.is_in_own_process:
             raise TorchDeltaError(_WRONG_PROCESS)
         thread = threading.get_ident()

@@ -100,9 +100,8 @@ def run(job: Job, rank: int, rendezvous: str) -> None:
     )
     channel = Channel(Team.of(None), "demo", step=0, timeout=60)
     own = [digest.hexdigest(), *full, evictions]
-    digests, sizes, stalls, evicted = zip(
-        *channel.exchange("", own, list, step=0, timeout=60), strict=True
-    )
+    reports = channel.exchange("", own, list, step=0, timeout=60)
+    digests, sizes, stalls, evicted = zip(*reports, strict=True)
     _report(digest=digests, full_bytes=sum(sizes), full_stall=max(stalls), evictions=sum(evicted))
     if job.ranks > 1:
         dist.destroy_process_group()

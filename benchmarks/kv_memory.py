@@ -6,18 +6,17 @@ python benchmarks/kv_memory.py [TIMES_THE_CACHE ...]     (Linux only)
 from __future__ import annotations
 
 import argparse
-import multiprocessing
-import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
+from measuring import extra_memory, in_a_new_process, resident
 from raw_ids import BATCH, WIDTH, popular, scatter, trainer
 
 import torchdelta as td
@@ -25,18 +24,12 @@ import torchdelta as td
 CACHE_ROWS = 100_000
 
 
-def resident(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    assert found
-    return int(found[1]) * 1024
-
-
 class Job:
     """One process's table. Its peaks count mapped files too, over what the libraries take."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         torch.set_num_threads(1)
-        self.rows, self.idle = rows, resident("VmRSS")
+        self.rows, self.idle = rows, resident()
         self.table = td.KVEmbedding(folder / "db", WIDTH, cache_rows=CACHE_ROWS)
         self.checkpoints = td.DeltaCheckpointing(
             folder / "log", td.DeltaTracker(self.table), every=1
@@ -44,10 +37,10 @@ class Job:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        began = time.perf_counter()
-        yield
-        peak, size = resident("VmHWM") - self.idle, self.rows * 4 * self.table.record_width
+        with extra_memory(over=self.idle) as extra:
+            began = time.perf_counter()
+            yield
+        peak, size = extra(), self.rows * 4 * self.table.record_width
         took = time.perf_counter() - began
         print(f"  {name:<28}: {peak / 1e6:4.0f} MB, {peak / size:.2f} x the table, {took:5.1f} s")
 
@@ -93,14 +86,6 @@ def restore(folder: Path, rows: int) -> str:
     return job.digest()
 
 
-def in_new_process(work: Callable[[Path, int], str], folder: Path, rows: int) -> str:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        digest = pool.apply(work, (folder, rows))
-        pool.close()
-        pool.join()
-    return digest
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("times", nargs="*", type=int, default=[10, 30])
@@ -108,7 +93,7 @@ def main() -> None:
         rows = times * CACHE_ROWS
         print(f"{rows:,} rows, {times} times the cache", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            trained, restored = (in_new_process(w, Path(folder), rows) for w in (train, restore))
+            trained, restored = (in_a_new_process(w, Path(folder), rows) for w in (train, restore))
         if trained != restored:
             raise SystemExit("The restored table differs from the trained one.")
 

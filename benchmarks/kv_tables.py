@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from raw_ids import BATCH, RANDOM, WIDTH, popular, race, run_parts, scatter, seconds, trainer
+from measuring import seconds
+from raw_ids import BATCH, RANDOM, WIDTH, popular, race, run_parts, scatter, trainer
 
 from torchdelta.embeddings import KVEmbedding, KVTensor
 from torchdelta.embeddings.database import tuned_options

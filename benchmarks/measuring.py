@@ -21,9 +21,9 @@ import torch.distributed as dist
 RESULTS = Path("build/benchmarks")
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[..., object], *args: object) -> float:
     began = time.perf_counter()
-    work()
+    work(*args)
     return time.perf_counter() - began
 
 
@@ -36,13 +36,17 @@ def bytes_moved(kind: str) -> int:
     return _figure("io", kind)
 
 
+def resident() -> int:
+    return 1024 * _figure("status", "VmRSS")
+
+
 @contextmanager
-def extra_memory() -> Iterator[Callable[[], int]]:
-    """Gives the peak of resident memory since the block began, over what it was then."""
+def extra_memory(over: int | None = None) -> Iterator[Callable[[], int]]:
+    """Gives the peak of resident memory since the block began, by default over what it was then."""
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = _figure("status", "VmRSS")
-    yield lambda: 1024 * (_figure("status", "VmHWM") - before)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident() if over is None else over
+    yield lambda: 1024 * _figure("status", "VmHWM") - before
 
 
 def in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from measuring import seconds
 from torch import nn
 
 BATCH, WIDTH = 4096, 32
@@ -24,12 +24,6 @@ def scatter(numbers: np.ndarray) -> torch.Tensor:
 def popular(count: int) -> np.ndarray:
     """One batch of log-uniform numbers below `count`."""
     return (count ** RANDOM.random(BATCH)).astype(np.int64) - 1
-
-
-def seconds(work: Callable[..., object], *args: object) -> float:
-    start = time.perf_counter()
-    work(*args)
-    return time.perf_counter() - start
 
 
 def trainer(table: nn.Module, look_up: Callable[..., torch.Tensor] | None = None) -> Step:

@@ -86,13 +86,16 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (
-                page,
-                file,
-                anchor,
-            )
+            assert target.exists(), (page, file)
+            assert not anchor or anchor in anchors(target), (page, file, anchor)
     readme = (ROOT / "README.md").read_text()
     assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    named = set(re.findall(r"[\w/]+\.py", (ROOT / "docs/architecture.md").read_text()))
+    assert len(named) > 20
+    assert [name for name in named if not any(ROOT.glob(f"torchdelta/**/{name}"))] == []
 
 
 def test_quoted_messages_are_in_the_source():

@@ -25,3 +25,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys):
+    from test.support.commands import Commands  # Only now, or its asserts would not be rewritten.
+
+    return Commands(capsys)

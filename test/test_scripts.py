@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-import torchdelta as td
 from test.support.docs import ROOT, blocks_of
+from test.support.logs import steps
 from test.support.ranks import torchrun
 
 BEFORE = f"""
@@ -37,7 +37,7 @@ def test_the_opening_example(tmp_path, launcher):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     (tmp_path / "example.py").write_text(BEFORE + example + AFTER)
     subprocess.run([sys.executable, *launcher(), "example.py"], cwd=tmp_path, check=True)
-    assert [v.step for v in td.list_versions(tmp_path / "runs/ckpt")] == [40, 80, 100, 120]
+    assert steps(tmp_path / "runs/ckpt") == [40, 80, 100, 120]
 
 
 def test_a_ddp_script_gains_both_hooks_in_six_lines(tmp_path):
@@ -46,6 +46,4 @@ def test_a_ddp_script_gains_both_hooks_in_six_lines(tmp_path):
     assert all("# new" in line for line in script.splitlines() if re.search(r"\btd\b", line))
     (tmp_path / "train.py").write_text(script)
     subprocess.run([sys.executable, *torchrun(), "train.py"], cwd=tmp_path, check=True)
-    assert [td.list_versions(tmp_path / f"runs/{log}")[-1].step for log in ("ckpt", "serve")] == [
-        300
-    ] * 2
+    assert [steps(tmp_path / "runs" / log)[-1] for log in ("ckpt", "serve")] == [300, 300]

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import pytest
 
 import torchdelta as td
+from test.support.logs import contents, kinds
 from test.support.models import Towers, make_batches
 from test.support.ranks import run_ranks, wait_until
 from test.support.runs import Run
-from test.support.serving import Commands, contents
 from test.support.streaming import FILE_BYTES, SlowCopy, copy_threads
 from torchdelta.capture import cleanup, shares
 from torchdelta.storage.log import VersionLog
@@ -24,11 +24,8 @@ class Gate:
     """Holds the clean-up before a method of Retention, until it is opened."""
 
     def __init__(self, monkeypatch, method):
-        self.reached, self.opened, real = (
-            threading.Event(),
-            threading.Event(),
-            getattr(Retention, method),
-        )
+        self.reached, self.opened = threading.Event(), threading.Event()
+        real = getattr(Retention, method)
 
         def held(*args, **options):
             if threading.current_thread().name == "torchdelta-cleanup":
@@ -69,10 +66,10 @@ def a_late_pass(path, monkeypatch, meanwhile):
     new_run(path).assert_restores({run.step: run.saved[run.step]})
 
 
-def test_a_compaction_does_not_cost_a_copy_its_files(tmp_path, monkeypatch, capsys):
+def test_a_compaction_does_not_cost_a_copy_its_files(tmp_path, monkeypatch, cli):
     with a_late_pass(tmp_path, monkeypatch, commit) as (run, _):
-        assert Commands(capsys).json("compact", tmp_path)["needed"]
-    assert run.kinds() == ["base"]
+        assert cli.json("compact", tmp_path)["needed"]
+    assert kinds(run.path) == ["base"]
 
 
 def test_a_base_that_was_taken_for_failed_does_not_cost_the_chain(tmp_path, monkeypatch):
@@ -92,7 +89,7 @@ def test_a_displaced_writer_deletes_nothing(tmp_path, monkeypatch):
     old = new_run(tmp_path, keep=1).train_and_save(1, rows=ROWS)
     looking = Gate(monkeypatch, "find")
     old.train(size=1000, rows=ROWS).save(wait=False).checkpoints._settle()
-    assert old.kinds() == ["base", "base"]
+    assert kinds(old.path) == ["base", "base"]
     new = new_run(tmp_path).restore(1)
     looking.opened.set()
     old.checkpoints.wait()
@@ -106,7 +103,7 @@ def test_the_writer_waits_once_it_is_far_ahead(tmp_path, monkeypatch):
     assert looking.reached.wait(30)
     commit(run)
     write = run.train(rows=ROWS).save(wait=False).checkpoints._recorder._in_flight.write
-    wait_until(lambda: len(run.kinds()) == 3, "the commit")
+    wait_until(lambda: len(kinds(run.path)) == 3, "the commit")
     assert not write.finished.wait(0.1)
     looking.opened.set()
     run.checkpoints.wait()
@@ -126,12 +123,12 @@ def test_waiting_for_deletions_times_no_rank_out(tmp_path):
 
 
 @pytest.mark.parametrize("keep", [[], ["--keep", 1]])
-def test_nothing_is_deleted_for_a_version_whose_parent_is_missing(tmp_path, capsys, keep):
+def test_nothing_is_deleted_for_a_version_whose_parent_is_missing(tmp_path, cli, keep):
     new_run(tmp_path).train_and_save(4, rows=ROWS)
     (tmp_path / "0000000003/manifest.json").unlink()
     before = contents(tmp_path)
-    line = Commands(capsys).error("gc", tmp_path, *keep)
+    line = cli.error("gc", tmp_path, *keep)
     assert "0000000003/manifest.json is missing. Nothing is deleted" in line
     assert contents(tmp_path) == before
     assert new_run(tmp_path, keep=1).restore(fallback=True).train_and_save(1, rows=ROWS).step == 3
-    assert Commands(capsys).json("verify", tmp_path)["restorable"] == [1, 2, 3]
+    assert cli.json("verify", tmp_path)["restorable"] == [1, 2, 3]

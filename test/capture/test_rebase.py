@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
+from test.support.logs import kinds
 from test.support.models import Towers, assert_same, make_batch, train_step
 from test.support.ranks import logged, run_ranks, wait_until
-from test.support.runs import Run
-from test.support.serving import Commands, Publishing, kinds
+from test.support.runs import Publishing, Run
 from test.support.streaming import FILE_BYTES, SlowCopy, copy_threads
 from torchdelta.capture import shares
 from torchdelta.storage.log import COPY, VersionLog
@@ -56,7 +56,7 @@ def train_beside_copies(rank, root, keep):
 
 
 @pytest.mark.parametrize(("size", "keep"), [(1, None), (1, 1), (2, 2)])
-def test_every_step_is_exact_while_bases_stream(tmp_path, capsys, size, keep):
+def test_every_step_is_exact_while_bases_stream(tmp_path, cli, size, keep):
     (steps, streamed), *_ = run_ranks(size, train_beside_copies, tmp_path, keep)
     assert steps == list(range(steps[0], 25)) and (steps[0] > 1) == bool(keep)
     assert {name for name, _ in streamed} == {"saved", "served"} and len(streamed) > 2
@@ -64,8 +64,8 @@ def test_every_step_is_exact_while_bases_stream(tmp_path, capsys, size, keep):
     copies = {file.path for _, files in streamed for file in files if not file.inherited}
     assert all(any(f"-rank{rank}-" in path for path in copies) for rank in range(size))
     for name in ("saved", "served"):
-        assert Commands(capsys).json("verify", tmp_path / name)["damage"] == []
-        assert Commands(capsys).json("gc", tmp_path / name)["files"] == []  # No litter.
+        assert cli.json("verify", tmp_path / name)["damage"] == []
+        assert cli.json("gc", tmp_path / name)["files"] == []  # No litter.
 
 
 def start_a_copy(run):
@@ -150,18 +150,18 @@ def test_the_chain_ends_even_if_no_tracker_knows_the_rows(tmp_path):
     run.publisher.close()
 
 
-def test_gc_spares_a_copy_under_way_and_what_it_will_need(tmp_path, monkeypatch, capsys):
-    run, commands = Publishing(tmp_path), Commands(capsys)
+def test_gc_spares_a_copy_under_way_and_what_it_will_need(tmp_path, monkeypatch, cli):
+    run = Publishing(tmp_path)
     with SlowCopy(monkeypatch) as copy:
         start_a_copy(run)
         copy.allow(2)
         run.advance(2, size=60)
-        assert commands.json("compact", tmp_path)["needed"]
-        assert commands.json("gc", tmp_path, "--keep", 1)["files"] == []
+        assert cli.json("compact", tmp_path)["needed"]
+        assert cli.json("gc", tmp_path, "--keep", 1)["files"] == []
         finish_the_copy(run, copy)
     assert kinds(tmp_path)[-2:] == ["base", "base"]
-    assert not commands.json("compact", tmp_path)["needed"]
-    assert commands.json("gc", tmp_path, "--keep", 1)["versions"] == list(range(1, run.step))
+    assert not cli.json("compact", tmp_path)["needed"]
+    assert cli.json("gc", tmp_path, "--keep", 1)["versions"] == list(range(1, run.step))
     assert_same(td.load_state_dict(tmp_path), run.published[run.step])
 
 
@@ -170,10 +170,8 @@ def test_closing_stops_the_copy_and_deletes_its_files(tmp_path, monkeypatch):
     with SlowCopy(monkeypatch) as copy:
         start_a_copy(run)
         copy.allow(2)
-        rebase, closing = (
-            run.publisher._recorder._rebase,
-            threading.Thread(target=run.publisher.close),
-        )
+        rebase = run.publisher._recorder._rebase
+        closing = threading.Thread(target=run.publisher.close)
         closing.start()
         wait_until(lambda: rebase._cancelled, "the copy to be cancelled")
     closing.join(30)

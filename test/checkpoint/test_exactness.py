@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import torchdelta as td
+from test.support.logs import steps
 from test.support.models import ROWS, Towers, assert_same, make_batch, make_batches, snapshot
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
@@ -257,7 +258,7 @@ def scaled_run(path, stop_at=None):
 
 def test_a_step_that_a_scaler_skips(tmp_path):
     expected = scaled_run(tmp_path / "whole")
-    assert [v.step for v in td.list_versions(tmp_path / "whole")] == [1, 2, 4, 5, 6, 7, 8]
+    assert steps(tmp_path / "whole") == [1, 2, 4, 5, 6, 7, 8]
     scaled_run(tmp_path / "cut", stop_at=5)
     assert_same(scaled_run(tmp_path / "cut"), expected)
 
@@ -267,7 +268,7 @@ def test_checkpoints_keep_coming_when_a_gradient_is_never_cleared(tmp_path):
     run.model(make_batch(0, rows=10)).backward()
     with logged() as messages, td.FullSync(range(67), hooks=[run.checkpoints]) as batches:
         list(batches)
-    assert [version.step for version in td.list_versions(tmp_path)] == [65, 66, 67]
+    assert steps(tmp_path) == [65, 66, 67]
     assert len(messages) == 1
     restored = Run(tmp_path, Towers(rows=10)).restore().model
     assert_same([p.grad for p in restored.parameters()], [p.grad for p in run.model.parameters()])

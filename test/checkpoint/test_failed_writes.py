@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import torchdelta as td
+from test.support.logs import kinds, steps
 from test.support.loops import resources
 from test.support.models import Towers, assert_same
 from test.support.ranks import KILLED, die, run_ranks
@@ -24,10 +25,6 @@ from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 
 NOBODY = 65534
-
-
-def steps(path):
-    return [version.step for version in td.list_versions(path)]
 
 
 def disk_fills(rank, path, culprit):
@@ -150,7 +147,7 @@ def test_a_delta_whose_parent_was_deleted_is_refused_and_a_base_follows(tmp_path
     with pytest.raises(td.CheckpointError, match="builds on was deleted"):
         run.train().save()
     Run(tmp_path).assert_restores({4: run.train().save().saved[4]})
-    assert run.kinds() == ["base", "base"]
+    assert kinds(run.path) == ["base", "base"]
 
 
 def read_only_for_a_while(rank, path):
@@ -167,7 +164,7 @@ def read_only_for_a_while(rank, path):
         reader.save()
     path.chmod(0o755)
     run.train().save()
-    assert steps(path) == [1, 3] and run.kinds() == ["base", "delta"]
+    assert steps(path) == [1, 3] and kinds(run.path) == ["base", "delta"]
     Run(path).assert_restores({3: run.saved[3]})
     os.seteuid(os.getuid())
 

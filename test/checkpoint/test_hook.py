@@ -9,15 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
+from test.support.logs import file_of, flip_bit, kinds, steps
 from test.support.models import Towers, assert_same, make_batch
 from test.support.ranks import logged, run_ranks
-from test.support.runs import Run, file_of, flip_bit
+from test.support.runs import Run
 from torchdelta.storage import manifest
 from torchdelta.storage.log import VersionLog
-
-
-def steps(path):
-    return [version.step for version in td.list_versions(path)]
 
 
 def test_a_first_run_restores_nothing_and_creates_nothing(tmp_path):
@@ -57,7 +54,7 @@ def test_going_on_from_an_older_step_starts_a_branch_whose_versions_win(tmp_path
     run.restore(2)
     assert len(run.tracker.get_unique_ids()["users"]) == len(run.model.users.weight)
     run.train(rank=5).save()
-    assert (steps(tmp_path), run.kinds()[-1]) == ([1, 2, 3, 4, 3], "delta")
+    assert (steps(tmp_path), kinds(run.path)[-1]) == ([1, 2, 3, 4, 3], "delta")
     assert Run(tmp_path).restore().step == 3
     Run(tmp_path).assert_restores(run.saved)
 

@@ -13,10 +13,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import torchdelta as td
+from test.support.logs import contents, file_of, flip_bit, folder
 from test.support.models import Towers, assert_same, make_batch
 from test.support.ranks import run_ranks
-from test.support.runs import Run, file_of, flip_bit
-from test.support.serving import Publishing, contents, folder
+from test.support.runs import Publishing, Run
 from torchdelta.capture import shares
 from torchdelta.cli import main
 from torchdelta.storage import blocks

@@ -10,10 +10,11 @@ import safetensors.torch
 import torch
 
 import torchdelta as td
-from test.support.models import Towers, assert_same
+from test.support.logs import contents, file_of, flip_bit, folder, kinds
+from test.support.models import Towers, assert_same, digest
 from test.support.ranks import wait_until
-from test.support.runs import Run, file_of, flip_bit
-from test.support.serving import Publishing, contents, digest, folder, kinds, replica_of
+from test.support.replica import replica_of
+from test.support.runs import Publishing, Run
 from torchdelta.storage import blocks
 
 
@@ -47,7 +48,7 @@ def test_compacting_lets_gc_delete_what_came_before(cli, run):
     assert cli.json("gc", run.path)["files"] == []
     assert cli.json("gc", run.path, "--keep", 1)["versions"] == [1, 2]
     run.train_and_save(1)
-    assert run.kinds() == ["base", "delta", "delta", "delta"]
+    assert kinds(run.path) == ["base", "delta", "delta", "delta"]
     Run(run.path).assert_restores({step: run.saved[step] for step in (3, 4, 5, 6)})
 
 

@@ -19,6 +19,7 @@ from torchdata.datapipes.iter import IterableWrapper
 import torchdelta as td
 from test.support.api import assert_keeps_released_api
 from test.support.docs import blocks_of, setting
+from test.support.logs import steps
 from test.support.loops import Loop, boom, helper_threads
 from test.support.models import Towers
 from test.support.ranks import die, logged, run_ranks
@@ -120,7 +121,7 @@ def limited(rank, service, path):
         iterator.resume()
         seen += iterator
         assert stage.epoch == 1
-    assert [version.step for version in td.list_versions(path)] == [5, len(seen)]
+    assert steps(path) == [5, len(seen)]
     return seen
 
 

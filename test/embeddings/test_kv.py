@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import tensor
 
+from test.support.models import assert_same
 from test.support.ranks import KILLED, die, run_ranks
 from torchdelta.embeddings import (
     KVEmbedding,
@@ -26,10 +27,6 @@ from torchdelta.embeddings import (
 from torchdelta.errors import TorchDeltaError
 
 EDGES = [-(2**63), -1, 0, 256, 2**63 - 1]
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def contents(table):
@@ -247,7 +244,7 @@ def test_reopening(tmp_path):
 
 
 def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
-    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "samples/kv-1", tmp_path, dirs_exist_ok=True)
     table = KVEmbedding(tmp_path, 2)
     assert_same(contents(table), [(tensor(EDGES), torch.arange(15.0).view(5, 3))])
     table.close()

@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim, tensor
 from torch.nn import functional
 
+from test.support.models import assert_same
 from torchdelta.embeddings import ZchEmbedding, ZchEmbeddingBag, ZchEmbeddingCollection
 from torchdelta.errors import Misfit, TorchDeltaError
 
@@ -15,10 +16,6 @@ OPTIMIZERS = {
     "momentum": lambda table: optim.SGD(table.parameters(), lr=0.1, momentum=0.9),
     "sparse_adam": lambda table: optim.SparseAdam(table.parameters()),
 }
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def step(table, optimizer, ids):

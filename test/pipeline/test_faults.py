@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import torchdelta as td
+from test.support.logs import steps
 from test.support.loops import Boom, Loop, Source, boom, both_loops, hang, helper_threads, resources
 from test.support.models import Towers
 from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
@@ -226,7 +227,7 @@ def save_after_a_timeout(rank, path):
 
 def test_ranks_can_still_save_after_a_timeout(tmp_path):
     run_ranks(2, save_after_a_timeout, tmp_path)
-    assert [version.step for version in td.list_versions(tmp_path)] == [3]
+    assert steps(tmp_path) == [3]
 
 
 def slow_step(rank, path):
@@ -247,7 +248,7 @@ def test_a_slow_training_step_is_not_blamed_on_the_data(tmp_path):
 def test_ranks_can_still_save_after_a_timeout_at_a_hook(tmp_path):
     for loop in run_ranks(2, slow_step, tmp_path / "saves"):
         assert loop.failed_with(td.SyncTimeoutError, 4, [1])
-    assert [version.step for version in td.list_versions(tmp_path / "saves")] == [3]
+    assert steps(tmp_path / "saves") == [3]
 
 
 def one_slow_rank(rank):

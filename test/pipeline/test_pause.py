@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import torchdelta as td
+from test.support.logs import steps
 from test.support.loops import Loop, Source, both_loops, hang
 from test.support.models import Towers, assert_same, make_batches, snapshot, train_step
 from test.support.ranks import run_ranks, wait_until
@@ -99,7 +100,7 @@ def test_a_checkpoint_inside_a_pause(tmp_path, caller):
             states.append(snapshot(model)[0])
             if caller == "the loop" and stage.step == 2:
                 save()
-    assert [version.step for version in td.list_versions(tmp_path)] == [2, 5]
+    assert steps(tmp_path) == [2, 5]
     assert_same(td.load_state_dict(tmp_path, 2), dict(states[1]))
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 import torchdelta as td
+from test.support.logs import steps
 from test.support.loops import Loop, Source, both_loops
 from test.support.models import Towers
 from test.support.ranks import run_ranks
@@ -29,7 +30,7 @@ def by_the_clock(rank, ddp, path):
 @both_loops
 def test_a_time_trigger_fires_at_one_step_on_all(tmp_path, ddp):
     assert run_ranks(3, by_the_clock, ddp, tmp_path) == [None] * 3
-    assert [version.step for version in td.list_versions(tmp_path)] == [4, 8, 10]
+    assert steps(tmp_path) == [4, 8, 10]
 
 
 def signalled(rank, ddp, path):
@@ -37,7 +38,7 @@ def signalled(rank, ddp, path):
     checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
     with td.FullSync(Source(10), hooks=[checkpoints, later.append]) as stage:
         loop.run(stage, lambda n: (rank, n) == (2, 3) and os.kill(os.getpid(), signal.SIGTERM))
-        assert [version.step for version in td.list_versions(path)] == [later[-1].step] == [3]
+        assert steps(path) == [later[-1].step] == [3]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     return loop
 
@@ -57,7 +58,6 @@ class SignalsItsGroup(IterableDataset):
 
 
 def signalled_as_torchrun_does(rank, path):
-    os.setpgid(0, 0)  # This rank and its worker are a group of their own.
     tracker = td.DeltaTracker(Towers(rows=10))
     checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
     source = DataLoader(SignalsItsGroup(), None, num_workers=1) if rank else Source(9)
@@ -70,7 +70,7 @@ def signalled_as_torchrun_does(rank, path):
 def test_a_signal_that_also_ends_the_loaders_workers(tmp_path):
     for error in run_ranks(2, signalled_as_torchrun_does, tmp_path):
         assert (type(error), error.step) == (td.Preempted, 3)
-    assert [version.step for version in td.list_versions(tmp_path)] == [3]
+    assert steps(tmp_path) == [3]
 
 
 def test_a_signal_after_the_last_boundary_goes_to_the_earlier_handler(tmp_path):

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import torchdelta as td
+from test.support.logs import file_of, flip_bit, kinds
 from test.support.models import (
     Towers,
     assert_same,
@@ -12,8 +13,7 @@ from test.support.models import (
     train_step,
 )
 from test.support.ranks import logged
-from test.support.runs import Run, file_of, flip_bit
-from test.support.serving import Publishing, kinds
+from test.support.runs import Publishing, Run
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.log import VersionLog
 

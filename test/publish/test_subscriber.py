@@ -2,6 +2,7 @@ import re
 import shutil
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +12,10 @@ import torch
 from torch import nn
 
 import torchdelta as td
-from test.support.models import Towers, assert_same, snapshot
+from test.support.logs import file_of, flip_bit, folder, kinds
+from test.support.models import Towers, assert_same, digest, snapshot
 from test.support.ranks import logged, run_ranks, wait_until
-from test.support.runs import Run, file_of, flip_bit
-from test.support.serving import Publishing, count_operations, digest, folder, kinds
+from test.support.runs import Publishing, Run
 from torchdelta.capture import shares
 from torchdelta.publish import gate
 from torchdelta.storage.chain import Chain
@@ -248,6 +249,21 @@ def test_a_store_that_is_down_or_emptied_is_reported(run, subscriber, monkeypatc
     again = Publishing(run.path).advance(2)  # The same numbers and steps, with other weights.
     assert (subscriber.poll(), subscriber.error) == (2, None)
     again.assert_served(subscriber)
+
+
+def count_operations(monkeypatch):
+    """The calls to the store from now on, by name."""
+    calls = Counter()
+
+    def count(name):
+        real = getattr(LocalDirectory, name)
+        monkeypatch.setattr(
+            LocalDirectory, name, lambda *args: (calls.update([name]), real(*args))[1]
+        )
+
+    for name in ("names", "read", "size", "stamp", "load"):
+        count(name)
+    return calls
 
 
 def test_polling_costs_the_same_however_long_the_log(tmp_path, monkeypatch):

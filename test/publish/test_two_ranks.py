@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import torchdelta as td
-from test.support.models import Towers, make_batches, train_step
+from test.support.logs import deliver, folder, kinds
+from test.support.models import Towers, digest, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks
-from test.support.serving import deliver, digest, folder, kinds, replica_of
+from test.support.replica import replica_of
 
 
 def train(rank, root, steps, *, seed=0, resume=None, dies=False):

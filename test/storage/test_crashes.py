@@ -14,15 +14,15 @@ from test.support.crashes import (
     train,
     watch,
 )
-from test.support.serving import Commands
+from test.support.logs import kinds
 from torchdelta.storage import retention
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("size", "culprit"), [(1, 0), (2, 0), (2, 1)])
-def test_a_crash_anywhere_leaves_a_whole_step(tmp_path, monkeypatch, capsys, size, culprit):
+def test_a_crash_anywhere_leaves_a_whole_step(tmp_path, monkeypatch, cli, size, culprit):
     monkeypatch.setattr(retention, "_ABANDONED_AFTER", 0)
-    assert_survives_every_crash(tmp_path, None, tmp_path, Commands(capsys), size, culprit)
+    assert_survives_every_crash(tmp_path, None, tmp_path, cli, size, culprit)
 
 
 def test_a_disk_that_is_full_at_any_operation_loses_no_row(tmp_path):
@@ -41,11 +41,11 @@ def test_a_disk_that_is_full_at_any_operation_loses_no_row(tmp_path):
             try:
                 run.save()
             except td.CheckpointError as error:
-                assert "No space left" in str(error) and run.kinds() == ["base"]
+                assert "No space left" in str(error) and kinds(run.path) == ["base"]
         if len(operations) <= fail_at:
             break
         train(run, run.model)
-        assert run.save().kinds()[-1] == "delta"
+        assert kinds(run.save().path)[-1] == "delta"
         new_run(run.path).assert_restores({2: run.saved[2]})
         assert_no_litter(run.path)
     assert fail_at > 10

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 import torchdelta as td
+from test.support.logs import flip_bit, kinds
 from test.support.models import Towers, assert_same
-from test.support.runs import Run, flip_bit
-from test.support.serving import Commands
+from test.support.runs import Run
 from torchdelta.storage.log import VersionLog
 
 
@@ -24,9 +24,9 @@ def new_run(path):
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_damage_to_any_file_is_named_and_changes_nothing(tmp_path, capsys, harm):
+def test_damage_to_any_file_is_named_and_changes_nothing(tmp_path, cli, harm):
     saved = new_run(tmp_path / "whole").train_and_save(3, rows=300).saved
-    draw, log, commands = random.Random(0), tmp_path / "log", Commands(capsys)
+    draw, log = random.Random(0), tmp_path / "log"
     files = sorted(file.relative_to(tmp_path / "whole") for file in tmp_path.glob("whole/*/*"))
     assert len(files) == 12
     for name in files:
@@ -35,7 +35,7 @@ def test_damage_to_any_file_is_named_and_changes_nothing(tmp_path, capsys, harm)
             shutil.rmtree(log, ignore_errors=True)
             shutil.copytree(tmp_path / "whole", log)
             HARMS[harm](log / name, at)
-            status, report, _ = commands("verify", log)
+            status, report, _ = cli("verify", log)
             assert status == 1 and str(name) in report
             # Later versions have a state and dense weights of their own.
             is_superseded = step < 3 and ("state" in name.name or "dense" in name.name)
@@ -70,4 +70,4 @@ def test_the_notes_are_not_needed(tmp_path, harm, name):
     assert td.Subscriber(tmp_path, Towers(rows=300)).poll() == 2
     run = new_run(tmp_path).restore()
     assert_same(run.state(), saved[2])
-    assert run.train_and_save(1, rows=300).kinds() == ["base", "delta", "delta"]
+    assert kinds(run.train_and_save(1, rows=300).path) == ["base", "delta", "delta"]

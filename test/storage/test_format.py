@@ -8,8 +8,8 @@ import pytest
 
 import torchdelta as td
 from test.support.docs import ROOT, blocks_of
+from test.support.logs import kinds
 from test.support.runs import Run
-from test.support.serving import Commands
 from test.support.streaming import FILE_BYTES, SlowCopy
 from torchdelta.capture import shares
 
@@ -41,14 +41,14 @@ def test_the_stored_samples(assert_reads, name):
     assert_reads(log, td.list_versions(log)[-1])
 
 
-def test_streamed_and_compacted_bases(tmp_path, assert_reads, monkeypatch, capsys):
+def test_streamed_and_compacted_bases(tmp_path, assert_reads, monkeypatch, cli):
     monkeypatch.setattr(shares, "FILE_BYTES", FILE_BYTES)
     run = Run(tmp_path / "log")
     with SlowCopy(monkeypatch) as copy:
-        while run.kinds()[-2:] != ["base", "delta"] or run.step < 3:
+        while kinds(run.path)[-2:] != ["base", "delta"] or run.step < 3:
             assert run.train_and_save(1, size=60).step < 30
             copy.allow(6)
     run.checkpoints.close()
     assert_reads(run.path, td.list_versions(run.path)[-1])
-    assert Commands(capsys).json("compact", run.path)["needed"]
+    assert cli.json("compact", run.path)["needed"]
     assert_reads(run.path, td.list_versions(run.path)[-1])

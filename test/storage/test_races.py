@@ -3,8 +3,9 @@
 import pytest
 
 import torchdelta as td
+from test.support.logs import folder, kinds
 from test.support.models import assert_same
-from test.support.serving import Publishing, folder, kinds
+from test.support.runs import Publishing
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.compaction import compact
 from torchdelta.storage.local import LocalDirectory

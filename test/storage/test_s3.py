@@ -18,11 +18,11 @@ import torchdelta as td
 from test.support.crashes import assert_survives_every_crash
 from test.support.docs import blocks_of, setting
 from test.support.keyed import Mixed, MixedRun, answers, fill
+from test.support.logs import steps
 from test.support.models import Towers, assert_same, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
-from test.support.runs import Run, train_through_failed_writes
+from test.support.runs import Publishing, Run, train_through_failed_writes
 from test.support.s3 import Relay, Server, options_for
-from test.support.serving import Commands, Publishing
 from test.support.streaming import FILE_BYTES
 from torchdelta.capture import shares
 from torchdelta.storage import remote, retention
@@ -53,10 +53,6 @@ def relay(server):
     relay.close()
 
 
-def steps(url, options):
-    return [version.step for version in td.list_versions(url, storage_options=options)]
-
-
 def train(rank, url, options, kill_at=None):
     shares.FILE_BYTES = FILE_BYTES
     run = Run(url, keep=2, storage_options=options)
@@ -82,10 +78,10 @@ def test_two_ranks_are_killed_and_resume_exactly(server, url, tmp_path):
 
 
 @pytest.mark.timeout(900)
-def test_a_crash_at_any_request_leaves_a_whole_step(server, url, tmp_path, monkeypatch, capsys):
+def test_a_crash_at_any_request_leaves_a_whole_step(server, url, tmp_path, monkeypatch, cli):
     monkeypatch.setattr(retention, "_ABANDONED_AFTER", -60)  # The server's clock may be coarse.
     stride = int(os.environ.get("STRIDE", 9))  # All of them take five minutes.
-    assert_survives_every_crash(url, server.options, tmp_path, Commands(capsys), stride=stride)
+    assert_survives_every_crash(url, server.options, tmp_path, cli, stride=stride)
 
 
 def test_a_replica_follows_through_new_bases_and_deletions(server, url, monkeypatch):
@@ -115,25 +111,25 @@ def test_keyed_tables(server, url, tmp_path):
     assert_same(answers(replica), answers(run.bare))
 
 
-def test_plans_and_every_command(server, url, tmp_path, capsys):
+def test_plans_and_every_command(server, url, tmp_path, cli):
     run = Run(url, storage_options=server.options).train_and_save(3)
     store = td.PlanStore(f"{url}/plans", storage_options=server.options)
     name = store.save("job", {"table": 1}, {"ranks": 2})
     assert store.load("job", {"ranks": 2}) == {"table": 1}
 
-    def cli(name, *arguments, path=url):
+    def report(name, *arguments, path=url):
         options = "--storage-options", json.dumps(server.options)
-        return Commands(capsys).json(name, path, *arguments, *options)
+        return cli.json(name, path, *arguments, *options)
 
-    assert cli("plans", path=store.path)["plans"][0]["name"] == name
-    assert [version["step"] for version in cli("ls")] == [1, 2, 3]
-    assert cli("inspect")["step"] == 3
-    assert cli("diff", 1, 3)["tensors"]["users.weight"]["changed_rows"] > 8
-    assert cli("export", tmp_path / "model.safetensors")["step"] == 3
+    assert report("plans", path=store.path)["plans"][0]["name"] == name
+    assert [version["step"] for version in report("ls")] == [1, 2, 3]
+    assert report("inspect")["step"] == 3
+    assert report("diff", 1, 3)["tensors"]["users.weight"]["changed_rows"] > 8
+    assert report("export", tmp_path / "model.safetensors")["step"] == 3
     server.fs.pipe_file(young := f"{url}/0000000003/{'0' * 16}-rank0-compact0.safetensors", b"-")
-    assert cli("compact")["needed"]
-    assert cli("gc", "--keep", 1)["versions"] == [1, 2] and server.fs.exists(young)
-    assert cli("verify")["restorable"] == [3]
+    assert report("compact")["needed"]
+    assert report("gc", "--keep", 1)["versions"] == [1, 2] and server.fs.exists(young)
+    assert report("verify")["restorable"] == [3]
     Run(url, storage_options=server.options).assert_restores({3: run.saved[3]})
 
 
@@ -211,13 +207,13 @@ def test_a_store_that_hangs_meets_the_deadline(relay, url, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["busy", "unheard of"])
-def test_an_outage_is_not_taken_for_damage(server, relay, url, capsys, fault):
+def test_an_outage_is_not_taken_for_damage(server, relay, url, cli, fault):
     Run(url, storage_options=server.options).train_and_save(3)
     options = options_for(relay.port, retry_seconds=0)
     relay.fault = lambda head: re.match(r"GET \S+0000000003/\S+rows", head) and fault
     with pytest.raises(td.CheckpointError, match=r"cannot (be )?read"):
         Run(url, storage_options=options).restore(fallback=True)
-    line = Commands(capsys).error("verify", url, "--storage-options", json.dumps(options))
+    line = cli.error("verify", url, "--storage-options", json.dumps(options))
     assert "Check the store" in line and len(relay.fired) == 2
 
 

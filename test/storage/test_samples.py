@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import torchdelta as td
+from test.support.logs import kinds
 from test.support.models import assert_same
 from test.support.ranks import run_ranks
-from test.support.serving import Commands, kinds
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 ROWS = 32
@@ -76,9 +76,9 @@ def expected(step, rank=0):
 
 
 @pytest.mark.parametrize("name", ["checkpoints-1", "published-1"])
-def test_each_step_reads_as_it_was_written(name, capsys):
+def test_each_step_reads_as_it_was_written(name, cli):
     assert kinds(SAMPLES / name) == ["base", "delta", "delta"]
-    assert Commands(capsys).json("verify", SAMPLES / name)["restorable"] == [1, 2, 3]
+    assert cli.json("verify", SAMPLES / name)["restorable"] == [1, 2, 3]
     error = 3 / 510 + 1e-4 if name == "published-1" else 0
     for step in (1, 2, 3):
         found = td.load_state_dict(SAMPLES / name, step)

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 import torchdelta as td
-from test.support.models import Towers, assert_same
+from test.support.models import Towers, assert_same, digest
 from test.support.ranks import die, free_ports, run_ranks
+from test.support.replica import replica_of
 from test.support.resume import Recipe, Trainer
-from test.support.serving import Commands, digest, replica_of
 from torchdelta.capture import shares
 
 KILLS = int(os.environ.get("KILLS", 8))
@@ -82,7 +82,7 @@ def one_life(path):
 
 
 @pytest.mark.timeout(100 + 10 * KILLS)
-def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, capsys):
+def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, cli, capsys):
     expected = run_ranks(2, uninterrupted, deadline=60 + KILLS)
     arguments = [
         *("--nproc-per-node=2", f"--max-restarts={KILLS}", "--monitor-interval=0.02"),
@@ -106,7 +106,7 @@ def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, ca
         assert_same(torch.load(tmp_path / f"outcome-{rank}"), expected[rank][:2])
     assert len(replica.seen) > KILLS and replica.seen <= every_step
     for log in ("saved", "served"):
-        assert Commands(capsys).json("verify", tmp_path / log)["damage"] == []
+        assert cli.json("verify", tmp_path / log)["damage"] == []
     with capsys.disabled():
         during = {job: sum(job in kill for kill in kills) for job in ("write", "rebase", "cleanup")}
         if "KILLS" in os.environ:

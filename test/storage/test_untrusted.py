@@ -11,9 +11,9 @@ import torch
 
 import torchdelta as td
 from test.support.fuzzing import FUZZERS, rewrite_file, rewrite_manifest, seal
+from test.support.logs import file_of
 from test.support.models import Towers, assert_same
-from test.support.runs import Run, file_of
-from test.support.serving import Commands
+from test.support.runs import Run
 from torchdelta.storage import tagged
 
 USERS = "model/users.weight"
@@ -28,7 +28,7 @@ def test_readers_raise_only_our_own_errors(tmp_path, name):
 
 
 @pytest.fixture
-def refuses(tmp_path, capsys):
+def refuses(tmp_path, cli):
     Run(tmp_path, Towers(rows=500)).train_and_save(2, rows=500)
 
     def check(reason):
@@ -37,7 +37,7 @@ def refuses(tmp_path, capsys):
         with pytest.raises(td.CheckpointError, match=reason):
             run.restore()
         assert_same(run.state(), before)
-        assert Commands(capsys)("verify", tmp_path)[0] == 1
+        assert cli("verify", tmp_path)[0] == 1
 
     return check
 

@@ -109,7 +109,7 @@ def live_a_life(rank, path, options, notes, culprit=0, kill_at=None):
     return operations, run.saved
 
 
-def assert_survives_every_crash(root, options, scratch, commands, size=1, culprit=0, stride=1):
+def assert_survives_every_crash(root, options, scratch, cli, size=1, culprit=0, stride=1):
     def live(name, *fate):
         notes = Path(tempfile.mkdtemp(dir=scratch))
         outcome = run_ranks(size, live_a_life, f"{root}/{name}", options, notes, *fate)[culprit]
@@ -122,12 +122,12 @@ def assert_survives_every_crash(root, options, scratch, commands, size=1, culpri
         outcome, confirmed = live(kill_at, culprit, kill_at)
         if outcome != KILLED:
             break
-        assert_recovers(f"{root}/{kill_at}", options, saved, confirmed, commands)
+        assert_recovers(f"{root}/{kill_at}", options, saved, confirmed, cli)
     # Whichever rank comes first makes a folder.
     assert kill_at >= sum(not operation.startswith("mkdir") for operation in operations)
 
 
-def assert_recovers(path, options, saved, confirmed, commands):
+def assert_recovers(path, options, saved, confirmed, cli):
     run = new_run(path, options)
     run.step = step = run.checkpoints.restore() or 0
     assert step >= confirmed
@@ -135,8 +135,8 @@ def assert_recovers(path, options, saved, confirmed, commands):
         assert_same(run.state(), saved[step])
     train(run, run.model)
     run.save().checkpoints.close()
-    commands.json("gc", path, "--keep", 1, *flags(options))
-    assert commands.json("verify", path, *flags(options))["restorable"][-1] == step + 1
+    cli.json("gc", path, "--keep", 1, *flags(options))
+    assert cli.json("verify", path, *flags(options))["restorable"][-1] == step + 1
     new_run(path, options).assert_restores(run.saved)
     assert_no_litter(path, options)
 

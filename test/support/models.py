@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import xxhash
 from torch import nn
 
 from torchdelta.storage.tensors import raw_bytes
@@ -75,3 +76,10 @@ def assert_same(actual, expected, where="state"):
             assert_same(*pair, f"{where}[{index}]")
     else:
         assert (type(actual), actual) == (type(expected), expected), where
+
+
+def digest(state):
+    found = xxhash.xxh3_64()
+    for key in sorted(state):
+        found.update(raw_bytes(state[key]))
+    return found.hexdigest()

@@ -10,7 +10,7 @@ import socket
 import tempfile
 import time
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -50,6 +50,9 @@ def run_ranks(size, function, *args, deadline=DEADLINE, **kwargs):
                 if process.is_alive():
                     process.kill()
                     process.join()
+                if process.exitcode == -signal.SIGKILL:
+                    with suppress(ProcessLookupError):  # It could not end its loaders' workers.
+                        os.killpg(process.pid, signal.SIGKILL)
         return _results(Path(folder), statuses)
 
 
@@ -100,6 +103,7 @@ def _store():
 
 
 def _main(rank, size, port, folder, deadline, function, args, kwargs):
+    os.setpgid(0, 0)  # With its loaders' workers, it is a group of its own, as under torchrun.
     multiprocessing.set_start_method("fork", force=True)  # For loaders' workers, as users have it.
     faulthandler.dump_traceback_later(deadline - 2)
     torch.set_num_threads(1)

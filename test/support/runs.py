@@ -1,4 +1,4 @@
-"""A single-process run that keeps a live copy of every step that it saves."""
+"""Runs with one hook, which keep a live copy of every step that they store."""
 
 import torch
 import torch.distributed as dist
@@ -12,22 +12,27 @@ def adagrad(model):
     return [torch.optim.Adagrad(model.parameters(), lr=0.1)]
 
 
-class Run:
-    def __init__(self, path, model=None, optimizers=adagrad, **options):
-        self.path, self.model = path, model or Towers()
+class _Training:
+    def __init__(self, path, model, optimizers):
+        self.path, self.model, self.step = path, model or Towers(), 0
         self.optimizers = optimizers(self.model)
         self.tracker = td.DeltaTracker(self.model, self.optimizers)
-        self.checkpoints = td.DeltaCheckpointing(path, self.tracker, every=1, **options)
-        self.step, self.saved = 0, {}
-
-    def state(self):
-        return snapshot(self.model, *self.optimizers)
 
     def train(self, steps=1, rank=0, **options):
         for _ in range(steps):
             self.step += 1
             train_step(self.model, self.optimizers, make_batch(1000 * rank + self.step, **options))
         return self
+
+
+class Run(_Training):
+    def __init__(self, path, model=None, optimizers=adagrad, **options):
+        super().__init__(path, model, optimizers)
+        self.checkpoints = td.DeltaCheckpointing(path, self.tracker, every=1, **options)
+        self.saved = {}
+
+    def state(self):
+        return snapshot(self.model, *self.optimizers)
 
     def save(self, wait=True):
         self.checkpoints.save(self.step)
@@ -50,19 +55,29 @@ class Run:
             assert self.restore(step).step == step
             assert_same(self.state(), state, f"step {step}")
 
-    def kinds(self):
-        return [version.kind for version in td.list_versions(self.path)]
 
+class Publishing(_Training):
+    def __init__(self, path, model=None, optimizers=adagrad, **options):
+        super().__init__(path, model, optimizers)
+        self.publisher = td.DeltaPublish(path, self.tracker, every=1, **options)
+        self.published = {}
 
-def file_of(path, number, label):
-    (file,) = (path / f"{number:010d}").glob(f"*{label}*")
-    return file
+    def publish(self):
+        self.publisher.publish(self.step)
+        self.publisher.wait()
+        (self.published[self.step],) = snapshot(self.model)
+        return self
 
+    def advance(self, versions=1, **options):
+        for _ in range(versions):
+            self.train(**options).publish()
+        return self
 
-def flip_bit(file, at=-5):
-    content = bytearray(file.read_bytes())
-    content[at] ^= 1
-    file.write_bytes(content)
+    def assert_served(self, subscriber, step=None):
+        step = self.step if step is None else step
+        with subscriber.read() as model:
+            assert subscriber.step == step
+            assert_same(model.state_dict(), self.published[step])
 
 
 def train_through_failed_writes(run, rank, after_step, after_error):

@@ -78,10 +78,8 @@ class Setup:
         if self.fused:
             _apply_optimizer_in_backward(RULES[self.rule], tables.parameters(), {"lr": 0.1})
         if self.eviction:
-            policy, cpu = (
-                getattr(mc_modules, f"{self.eviction}_EvictionPolicy"),
-                torch.device("cpu"),
-            )
+            policy = getattr(mc_modules, f"{self.eviction}_EvictionPolicy")
+            cpu = torch.device("cpu")
             # An `input_hash_size` this small deals the ids to the ranks in turn.
             maps = {
                 name: mc_modules.MCHManagedCollisionModule(

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torchrec.distributed import sharding_plan, types
 
 from test.storage.test_plan_store import JSON
+from test.support.fuzzing import places
 from test.torchrec.test_plan_context import model
 from torchdelta.torchrec import plan_from_json, plan_to_json
 
@@ -73,14 +74,6 @@ def test_a_part_that_cannot_be_rebuilt_is_named():
     plan.plan["sparse"]["users"].key_value_params.stats_reporter_config = Reporter()
     with pytest.raises(TypeError, match=r"users\.key_value_params\.stats_reporter_config"):
         plan_to_json(plan)
-
-
-def places(value):
-    keys = value if isinstance(value, dict) else range(len(value))
-    for key in keys:
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
 
 
 @pytest.fixture(scope="module")

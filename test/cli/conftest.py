@@ -1,8 +1,0 @@
-import pytest
-
-from test.support.serving import Commands
-
-
-@pytest.fixture
-def cli(capsys):
-    return Commands(capsys)

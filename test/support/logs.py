@@ -1,0 +1,40 @@
+"""Looking at a log's files, and harming them."""
+
+import shutil
+
+import torchdelta as td
+
+
+def steps(path, options=None):
+    return [version.step for version in td.list_versions(path, storage_options=options)]
+
+
+def kinds(path):
+    return [version.kind for version in td.list_versions(path)]
+
+
+def folder(path, number):
+    return path / f"{number:010d}"
+
+
+def deliver(source, path, *numbers):
+    """Copies versions into another log, each all at once."""
+    path.mkdir(exist_ok=True)
+    for number in numbers:
+        shutil.copytree(folder(source, number), path / "arriving")
+        (path / "arriving").rename(folder(path, number))
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+def file_of(path, number, label):
+    (file,) = folder(path, number).glob(f"*{label}*")
+    return file
+
+
+def flip_bit(file, at=-5):
+    content = bytearray(file.read_bytes())
+    content[at] ^= 1
+    file.write_bytes(content)

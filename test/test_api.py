@@ -1,6 +1,8 @@
+import pkgutil
+
 import pytest
 
-from test.support.api import assert_keeps_released_api, breaks
+from test.support.api import ATTRIBUTE, assert_keeps_released_api, breaks, released_lines
 
 
 @pytest.mark.parametrize("module", ["torchdelta", "torchdelta.nodes"])
@@ -18,8 +20,15 @@ def test_what_was_released_can_still_be_called(module):
         ("path, step=None, *, keep=2", True),
         ("path, step=None, *, keep=1, needed", True),
         (None, True),
+        (ATTRIBUTE, True),
     ],
 )
 def test_only_optional_additions_pass(now, is_a_break):
     assert bool(breaks({"f": "path, step=None, *, keep=1"}, {"f": now})) == is_a_break
     assert breaks({"f": None}, {"g": now}) == ["f"]
+
+
+@pytest.mark.parametrize("sample", ["exported", "pickled"])
+def test_names_stay_where_imports_and_pickles_look_for_them(sample):
+    for name in released_lines(sample):
+        assert pkgutil.resolve_name(name) is not None, name

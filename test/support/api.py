@@ -9,20 +9,28 @@ import inspect
 import sys
 from pathlib import Path
 
+import torchdelta
+
 RELEASED = Path(__file__).parents[1] / "samples/api"
+ATTRIBUTE = "<attribute>"  # In place of parameters, for a member that is read and not called.
 
 
 def surface(module):
-    """Each public name and member, with its parameters as text, or None if it is no function."""
+    """Each public name, member and base, with its parameters as text if it is our function."""
     module, found = importlib.import_module(module), {}
     for name in module.__all__:
         value = getattr(module, name)
-        is_class = inspect.isclass(value)
-        found[name] = _parameters(value.__init__ if is_class else value)
-        for kind in value.__mro__ if is_class else ():
-            for member in vars(kind) if _is_ours(kind) else ():
-                if not member.startswith("_"):
-                    found[f"{name}.{member}"] = _parameters(getattr(value, member))
+        if not inspect.isclass(value):
+            found[name] = _parameters(value)
+            continue
+        found[name] = ", ".join(getattr(value, "_fields", ())) or _parameters(value.__init__)
+        for kind in value.__mro__:
+            is_builtin_error = kind.__module__ == "builtins" and issubclass(kind, Exception)
+            if kind is not value and (is_builtin_error or kind.__name__ in torchdelta.__all__):
+                found[f"{name} is a {kind.__name__}"] = None
+            for member in filter(_is_public, vars(kind) if _is_ours(kind) else ()):
+                item = getattr(value, member)
+                found[f"{name}.{member}"] = _parameters(item) if callable(item) else ATTRIBUTE
     return found
 
 
@@ -36,12 +44,18 @@ def breaks(released, now):
 
 
 def assert_keeps_released_api(module):
-    lines = (RELEASED / f"{module}.txt").read_text().splitlines()
-    parts = (line.partition("(") for line in lines)
-    assert (
-        breaks({name: rest[:-1] if rest else None for name, _, rest in parts}, surface(module))
-        == []
-    )
+    parts = (line.partition("(") for line in released_lines(module))
+    released = {name: rest[:-1] if rest else None for name, _, rest in parts}
+    assert breaks(released, surface(module)) == []
+
+
+def released_lines(name):
+    return (RELEASED / f"{name}.txt").read_text().splitlines()
+
+
+def _is_public(member):
+    protocols = ("call", "enter", "exit", "iter", "next", "len", "getitem", "contains")
+    return not member.startswith("_") or member in [f"__{each}__" for each in protocols]
 
 
 def _is_ours(value):
@@ -57,8 +71,8 @@ def _parameters(function):
 
 
 def _takes_the_same_calls(then, now):
-    if now is None:
-        return False
+    if now is None or ATTRIBUTE in (then, now):
+        return now == then
     by_position, _, _ = then.partition("*")
     old, new = (set(filter(None, text.split(", "))) for text in (then, now))
     are_optional = all("=" in added or added.startswith("*") for added in new - old)

@@ -18,9 +18,9 @@ from torchdelta.pipeline.crew import Crew
 from torchdelta.pipeline.hook_runner import HookRunner
 from torchdelta.pipeline.hooks import Boundary, Hook
 from torchdelta.pipeline.pauses import Pauses
+from torchdelta.pipeline.placement import Shared
 from torchdelta.pipeline.position import Phase, Position
 from torchdelta.pipeline.reading import is_one_shot
-from torchdelta.pipeline.sharing import Shared
 from torchdelta.pipeline.stats import Stats
 from torchdelta.pipeline.supply import Supply
 from torchdelta.tracking import ModelDeltaTracker

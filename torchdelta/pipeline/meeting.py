@@ -49,16 +49,19 @@ class Meeting:
 
     def try_on_hub(self, work: Callable[[], Any]) -> Any:
         """As `on_hub`, but a CheckpointError is no rank's fault, so all raise it alike."""
+        cause: CheckpointError | None = None
 
         def attempt() -> tuple[Any, str | None]:
+            nonlocal cause
             try:
                 return work(), None
             except CheckpointError as error:
+                cause = error
                 return None, str(error)
 
         result, trouble = self.on_hub(attempt)
         if trouble:
-            raise CheckpointError(trouble)
+            raise CheckpointError(trouble) from cause
         return result
 
     def __enter__(self) -> Meeting:

@@ -62,4 +62,5 @@ class _Elsewhere:
 
 
 def _look_up(key: str) -> Shared | _Elsewhere:
+    """A stage that was pickled names this function, so it must stay in this module."""
     return _LIVE.get(key) or _Elsewhere()

@@ -8,6 +8,7 @@ import pickle
 import signal
 import socket
 import tempfile
+import threading
 import time
 import traceback
 from contextlib import ExitStack, contextmanager, suppress
@@ -104,6 +105,7 @@ def _store():
 
 def _main(rank, size, port, folder, deadline, function, args, kwargs):
     os.setpgid(0, 0)  # With its loaders' workers, it is a group of its own, as under torchrun.
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     multiprocessing.set_start_method("fork", force=True)  # For loaders' workers, as users have it.
     faulthandler.dump_traceback_later(deadline - 2)
     torch.set_num_threads(1)
@@ -121,6 +123,12 @@ def _main(rank, size, port, folder, deadline, function, args, kwargs):
     except BaseException:
         outcome = False, traceback.format_exc()
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def _end_with_the_tests():
+    """A signal to pytest's group does not reach this one."""
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
 
 
 def _results(folder, statuses):

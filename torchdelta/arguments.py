@@ -7,6 +7,7 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
 
+INT64_MAX = 2**63 - 1
 _LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit gloo's clock, in nanoseconds.
 
 
@@ -29,6 +30,12 @@ def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -
 
 def optional_step(step: Any) -> int | None:
     return None if step is None else whole_number("step", step, low=0)
+
+
+def optional_keep(keep: Any) -> int | None:
+    if is_whole(keep) and keep < 1:
+        raise ValueError(f"`keep` must be 1 or more, or None to keep all, not {keep}.")
+    return None if keep is None else whole_number("keep", keep)
 
 
 def magnitude(name: str, value: Any) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
@@ -13,6 +14,11 @@ Ints = NDArray[np.int64]
 
 def no_ints() -> Ints:
     return np.empty(0, np.int64)
+
+
+def sparse_rows(gradient: torch.Tensor) -> Ints:
+    # A copy, because numpy() would stop torch from growing the gradient in place.
+    return gradient._indices()[0].to("cpu", copy=True).numpy()
 
 
 def sorted_unique(parts: list[Ints]) -> Ints:

@@ -43,7 +43,7 @@ class CheckpointError(TorchDeltaError):
 
 
 class Unusable(CheckpointError):
-    """The fault is in one version, so another may do."""
+    """The fault is in one version, and not in the store."""
 
 
 class Damaged(Unusable):
@@ -51,7 +51,7 @@ class Damaged(Unusable):
 
 
 class Misfit(Unusable):
-    """A version is whole, but is for another model or a newer release. No older one is tried."""
+    """A version is whole, but is for another model or a newer release. It starts no search."""
 
 
 class Unreachable(CheckpointError):

@@ -163,11 +163,14 @@ def test_a_slow_reader_holds_up_the_update_but_no_other_reader(run, subscriber, 
 
 
 def test_a_read_that_never_ends_is_reported(run, subscriber, monkeypatch):
-    run.advance()
+    run.advance(2)
     monkeypatch.setattr(gate, "_DEADLINE", 0.01)
+    waits, writing = [], gate.Gate.writing
+    monkeypatch.setattr(gate.Gate, "writing", lambda self: (waits.append(1), writing(self))[1])
     with open_read(subscriber):
         assert subscriber.poll() == 2 and "Keep them short" in str(subscriber.error)
-    assert (subscriber.poll(), subscriber.error) == (3, None)
+    assert len(waits) == 1, "an older version would meet the same reader"
+    assert (subscriber.poll(), subscriber.error) == (4, None)
 
 
 def test_reads_nest_and_refuse_a_poll(run, subscriber):

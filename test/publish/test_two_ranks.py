@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import torchdelta as td
-from test.support.logs import deliver, folder, kinds
+from test.support.logs import deliver, folder, kinds, outage_at
 from test.support.models import Towers, digest, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks
 from test.support.replica import replica_of
+from test.support.runs import Publishing
 
 
 def train(rank, root, steps, *, seed=0, resume=None, dies=False):
@@ -96,3 +97,16 @@ def test_every_rank_is_told_of_a_nan_in_any_ranks_share(tmp_path):
     first, second = run_ranks(2, diverge, tmp_path)
     assert first == second and "table 'items' has NaN" in first
     assert kinds(tmp_path) == ["base"]
+
+
+def join_during_an_outage(rank, path):
+    Publishing(path).advance().publisher.close()
+    run = Publishing(path)
+    with outage_at(1, passes=1), pytest.raises(td.CheckpointError, match="the store is down"):
+        run.advance()
+    run.advance().publisher.close()
+
+
+def test_an_outage_while_joining_a_log_is_no_ranks_fault(tmp_path):
+    run_ranks(2, join_during_an_outage, tmp_path)
+    assert [version.step for version in td.list_versions(tmp_path)] == [1, 2]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import torchdelta as td
-from test.support.logs import flip_bit, kinds
+from test.support.logs import flip_bit, folder, kinds, outage_at
 from test.support.models import Towers, assert_same
 from test.support.runs import Run
 from torchdelta.storage.log import VersionLog
@@ -71,3 +71,10 @@ def test_the_notes_are_not_needed(tmp_path, harm, name):
     run = new_run(tmp_path).restore()
     assert_same(run.state(), saved[2])
     assert kinds(run.train_and_save(1, rows=300).path) == ["base", "delta", "delta"]
+
+
+def test_an_outage_at_a_parent_is_not_reported_as_damage(tmp_path, cli):
+    new_run(tmp_path).train_and_save(2, rows=300)
+    shutil.rmtree(folder(tmp_path, 1))
+    with outage_at(1):
+        assert "the store is down" in cli.error("verify", tmp_path)

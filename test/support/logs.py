@@ -1,8 +1,12 @@
 """Looking at a log's files, and harming them."""
 
+import itertools
 import shutil
+from unittest import mock
 
 import torchdelta as td
+from torchdelta.errors import Unreachable
+from torchdelta.storage.log import VersionLog
 
 
 def steps(path, options=None):
@@ -38,3 +42,15 @@ def flip_bit(file, at=-5):
     content = bytearray(file.read_bytes())
     content[at] ^= 1
     file.write_bytes(content)
+
+
+def outage_at(number, passes=0):
+    """A `VersionLog.manifest` that finds the store down once, at a read of that version."""
+    real, reads = VersionLog.manifest, itertools.count()
+
+    def manifest(log, wanted):
+        if wanted == number and next(reads) == passes:
+            raise Unreachable("the store is down.")
+        return real(log, wanted)
+
+    return mock.patch.object(VersionLog, "manifest", manifest)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from torchdelta.arguments import whole_number
+from torchdelta.arguments import optional_keep, whole_number
 from torchdelta.capture.recorder import Recorder
 from torchdelta.capture.schedule import Schedule
 from torchdelta.comm import Channel, Team
@@ -38,7 +38,7 @@ class VersionHook(Hook):
                 "`tracker` must be a ModelDeltaTracker, such as `DeltaTracker(model, optimizer)`, "
                 f"not {type(tracker).__name__}."
             )
-        keep = None if keep is None else whole_number("keep", keep)
+        keep = optional_keep(keep)
         self._schedule = Schedule(every)
         self.predictable = self._schedule.predictable
         self._tracker = tracker

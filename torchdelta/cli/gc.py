@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     garbage = retention.find(options.keep)
     files = [
         *map(manifest_name, garbage.versions),
-        *garbage.drafts,
+        *garbage.temporaries,
         *chain.from_iterable(garbage.files.values()),
     ]
     nbytes = 0

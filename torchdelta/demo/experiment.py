@@ -23,7 +23,7 @@ from torchdelta.demo.logs import Interactions, LogError
 from torchdelta.demo.rank import Job
 from torchdelta.demo.train import BATCH_SIZE
 
-Progress = Callable[[str, int, int], None]
+Show = Callable[[str, int, int], None]
 """Is told a run's name, its step, and the steps of a whole run."""
 
 _MARKER = ".torchdelta-demo"
@@ -59,7 +59,7 @@ def run_demo(
     every: int,
     table: str,
     dtype: str | None,
-    progress: Progress,
+    progress: Show,
 ) -> Outcome:
     split = log.rows - math.ceil(log.rows / 10)
     if split < ranks:

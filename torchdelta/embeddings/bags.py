@@ -21,7 +21,7 @@ class Bags(KeyedTable):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Collective if sharded. A ZCH table with no room raises TorchDeltaError, unchanged."""
+        """Collective if sharded. A lookup that is refused raises, and changes nothing."""
         return self._pool(input, offsets, per_sample_weights)
 
     def _set_pooling(self, mode: str, include_last_offset: bool) -> None:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from torchdelta.arguments import magnitude, whole_number
+from torchdelta.arguments import INT64_MAX, magnitude, whole_number
 from torchdelta.arrays import Floats, Ints
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.hashing import buckets_of, initial_rows
@@ -43,7 +43,7 @@ class _Lookup(NamedTuple):
     input: torch.Tensor
     route: Route
     places: Ints  # Of each id among the distinct ones.
-    plan: Any
+    proposal: Any
 
 
 class KeyedTable(nn.Module, ABC):
@@ -61,8 +61,8 @@ class KeyedTable(nn.Module, ABC):
         self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
     ) -> None:
         super().__init__()
-        self.embedding_dim = whole_number("embedding_dim", embedding_dim)
-        self.seed = whole_number("seed", seed, low=-(2**63), high=2**63 - 1)
+        self.embedding_dim = whole_number("embedding_dim", embedding_dim, high=INT64_MAX)
+        self.seed = whole_number("seed", seed, low=-(2**63), high=INT64_MAX)
         self.num_buckets = whole_number("num_buckets", num_buckets, high=2**31)
         self.init_range = magnitude(
             "init_range", self.embedding_dim**-0.5 if init_range is None else init_range
@@ -112,11 +112,11 @@ class KeyedTable(nn.Module, ABC):
         """The rows of distinct ids of this rank, as eval() gives them."""
 
     @abstractmethod
-    def _plan(self, ids: Ints, counts: Ints) -> Any:
+    def _propose(self, ids: Ints, counts: Ints) -> Any:
         """The part of a training lookup that may refuse. It changes nothing."""
 
     @abstractmethod
-    def _commit(self, plan: Any) -> torch.Tensor:
+    def _commit(self, proposal: Any) -> torch.Tensor:
         """The rest, once no rank has refused. Returns the rows."""
 
     @abstractmethod
@@ -124,8 +124,8 @@ class KeyedTable(nn.Module, ABC):
         """What autograd sees as the source of the rows."""
 
     @abstractmethod
-    def _backward(self, plan: Any, gradient: torch.Tensor) -> torch.Tensor | None:
-        """Takes the gradient of the plan's rows, and returns that of the leaf."""
+    def _backward(self, proposal: Any, gradient: torch.Tensor) -> torch.Tensor | None:
+        """Takes the gradient of the proposal's rows, and returns that of the leaf."""
 
     @abstractmethod
     def _keep_shard(self, router: Router) -> None:
@@ -172,7 +172,7 @@ class KeyedTable(nn.Module, ABC):
                 self,
             )
 
-    def _check_input(self, ids: torch.Tensor) -> object:
+    def _check_input(self, ids: torch.Tensor, *_: Any, **__: Any) -> object:
         """Raises what `forward` would for arguments that are malformed."""
         return inputs.flat_ids(ids)
 
@@ -183,7 +183,7 @@ class KeyedTable(nn.Module, ABC):
             reserved = self._reserved
             # A forward hook may have put other ids in place of those that were reserved for.
             lookup = reserved if reserved and reserved.input is ids else self._accept(ids)
-            rows = _TrainingLookup.apply(self._leaf(), self, lookup.route, lookup.plan)
+            rows = _TrainingLookup.apply(self._leaf(), self, lookup.route, lookup.proposal)
             places = lookup.places
         else:
             route, places = self._route(ids)
@@ -195,14 +195,14 @@ class KeyedTable(nn.Module, ABC):
     def _accept(self, ids: torch.Tensor) -> _Lookup:
         route, places = self._route(ids)
         with route.together():
-            return _Lookup(ids, route, places, self._plan(route.ids, route.counts))
+            return _Lookup(ids, route, places, self._propose(route.ids, route.counts))
 
     @contextmanager
     def _room_for(self, batches: list[torch.Tensor]) -> Iterator[None]:
         """Raises now if training lookups of these ids would be refused within the block."""
         if len(batches) == 1:
             self._reserved = self._accept(batches[0])
-        else:  # The first lookup would outdate the plans of the others.
+        else:  # The first lookup would outdate the proposals for the others.
             self._accept(torch.from_numpy(np.concatenate([*map(inputs.flat_ids, batches)])))
         try:
             yield
@@ -247,12 +247,12 @@ class KeyedTable(nn.Module, ABC):
 
 class _TrainingLookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, table: KeyedTable, route: Route, plan: Any) -> Any:
-        ctx.lookup = table, route, plan
-        return route.to_askers(table._commit(plan))
+    def forward(ctx: Any, _: torch.Tensor, table: KeyedTable, route: Route, proposal: Any) -> Any:
+        ctx.lookup = table, route, proposal
+        return route.to_askers(table._commit(proposal))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        table, route, plan = ctx.lookup
-        return table._backward(plan, route.to_owners(gradient)), None, None, None
+        table, route, proposal = ctx.lookup
+        return table._backward(proposal, route.to_owners(gradient)), None, None, None

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdelta.arguments import whole_number
+from torchdelta.arguments import INT64_MAX, whole_number
 from torchdelta.arrays import no_ints
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.database import Database
@@ -124,7 +124,7 @@ class KVTensor:
 
     def chunks(self, rows: int = _CHUNK) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields `(ids, records)` of up to `rows` rows, by rising id, with optimizer state."""
-        whole_number("rows", rows)
+        whole_number("rows", rows, high=INT64_MAX)
         after = None
         while True:
             with self.handle._reading() as database:

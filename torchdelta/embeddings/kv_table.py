@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchdelta.arguments import magnitude, one_of, whole_number
+from torchdelta.arguments import INT64_MAX, magnitude, one_of, whole_number
 from torchdelta.arrays import Floats, Ints, no_ints
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.base import KeyedTable
@@ -61,7 +61,7 @@ class KVTable(KeyedTable):
         if "://" in str(path):
             raise ValueError(f"`path` must be a directory on a local disk, not the URL {path}.")
         self.path = Path(path).absolute()
-        self.cache_rows = whole_number("cache_rows", cache_rows)
+        self.cache_rows = whole_number("cache_rows", cache_rows, high=INT64_MAX)
         self.optimizer = one_of("optimizer", optimizer, *OPTIMIZERS)
         state_width = OPTIMIZERS[optimizer].state_width(self.embedding_dim)
         self.record_width = self.embedding_dim + state_width
@@ -151,7 +151,7 @@ class KVTable(KeyedTable):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy names the same database, which it can open once this table is closed.
-        live = ("_lock", "_cache", "_finalizer", "_passes")
+        live = ("_lock", "_cache", "_finalizer", "_backwards")
         return {key: value for key, value in super().__getstate__().items() if key not in live}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -175,7 +175,7 @@ class KVTable(KeyedTable):
         self._cache: RowCache | None = None
         self._finalizer: weakref.finalize | None = None
         self._closed = self._has_trained = False
-        self._passes: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+        self._backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
 
     def _directory(self, router: Router | None) -> Path:
         index, size = (router.index, router.size) if router else (0, 1)
@@ -259,11 +259,11 @@ class KVTable(KeyedTable):
             records[new, : self.embedding_dim] = self._initial_rows(ids[new])
         return records, new
 
-    def _plan(self, ids: Ints, counts: Ints) -> _Found:
+    def _propose(self, ids: Ints, counts: Ints) -> _Found:
         return _Found(ids, *self._records_or_initial(ids))
 
-    def _commit(self, plan: _Found) -> torch.Tensor:
-        ids, records, new = plan
+    def _commit(self, found: _Found) -> torch.Tensor:
+        ids, records, new = found
         if not self._has_trained:
             self._has_trained = True
             self._warn_of_inherited_rows()
@@ -276,14 +276,14 @@ class KVTable(KeyedTable):
     def _leaf(self) -> torch.Tensor:
         return torch.empty(0, requires_grad=True)
 
-    def _backward(self, plan: _Found, gradient: torch.Tensor) -> None:
+    def _backward(self, found: _Found, gradient: torch.Tensor) -> None:
         # An optimizer must see each row's whole gradient once, however many lookups had the row.
         task = torch._C._current_graph_task_id()
-        current = self._passes.get(task)
+        current = self._backwards.get(task)
         if current is None:
-            current = self._passes[task] = _Backward(self)
+            current = self._backwards[task] = _Backward(self)
             torch.autograd.Variable._execution_engine.queue_callback(current)
-        current.gradients.append((plan.ids, gradient))
+        current.gradients.append((found.ids, gradient))
 
     def _update(self, gradients: Gradients) -> None:
         ids, total = gradients[0]

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdelta.arguments import one_of, whole_number
-from torchdelta.arrays import Ints, no_ints
+from torchdelta.arguments import INT64_MAX, one_of, whole_number
+from torchdelta.arrays import Ints, no_ints, sparse_rows
 from torchdelta.embeddings import inputs, resets
 from torchdelta.embeddings.base import KeyedTable
 from torchdelta.embeddings.routing import Router
@@ -42,7 +42,7 @@ class ZchTable(KeyedTable):
         num_buckets: int | None = None,
         init_range: float | None = None,
     ) -> None:
-        size = whole_number("num_embeddings", num_embeddings)
+        size = whole_number("num_embeddings", num_embeddings, high=INT64_MAX)
         if num_buckets is None:
             num_buckets = min(max(size // _BUCKET_ROWS, 1), _MOST_BUCKETS)
         whole_number("num_buckets", num_buckets, high=size)
@@ -147,40 +147,41 @@ class ZchTable(KeyedTable):
         found = weight.index_select(0, self._on_device(np.maximum(rows, 0)))
         return found.index_fill_(0, self._on_device((rows < 0).nonzero()[0]), 0)
 
-    def _plan(self, ids: Ints, counts: Ints) -> Allotment:
+    def _propose(self, ids: Ints, counts: Ints) -> Allotment:
         pending = [allotment.rows for allotment in self._awaiting_backward]
         gradient = self.weight.grad
         if gradient is not None and self.unapplied:
-            rows = gradient._indices()[0] if gradient.is_sparse else gradient.any(1).nonzero()[:, 0]
-            # A copy, because numpy() would stop torch from growing the gradient in place.
-            pending.append(rows.to("cpu", copy=True).numpy())
+            if gradient.is_sparse:
+                pending.append(sparse_rows(gradient))
+            else:
+                pending.append(gradient.any(1).nonzero()[:, 0].cpu().numpy())
         return self._slots.allot(self._ledger(), ids, counts, pending)
 
-    def _commit(self, plan: Allotment) -> torch.Tensor:
-        self._announce(plan.ids, plan.rows, plan.evicted_ids)
+    def _commit(self, allotment: Allotment) -> torch.Tensor:
+        self._announce(allotment.ids, allotment.rows, allotment.evicted_ids)
         weight, clock = self.weight.data, self.clock.numpy()
         clock += 1
-        self._slots.record(self._ledger(), plan, int(clock))
-        if len(plan.new):
-            values = torch.from_numpy(self._initial_rows(plan.ids[plan.new])).to(weight)
-            weight.index_copy_(0, self._on_device(plan.rows[plan.new]), values)
-        self._counts["hits"] += int(plan.counts.sum()) - len(plan.new)
-        self._counts["misses"] += len(plan.new)
-        self._counts["evictions"] += len(plan.evicted_ids)
-        self._awaiting_backward.add(plan)  # Only the graph holds it, and only if there is one.
+        self._slots.record(self._ledger(), allotment, int(clock))
+        if len(allotment.new):
+            values = torch.from_numpy(self._initial_rows(allotment.ids[allotment.new])).to(weight)
+            weight.index_copy_(0, self._on_device(allotment.rows[allotment.new]), values)
+        self._counts["hits"] += int(allotment.counts.sum()) - len(allotment.new)
+        self._counts["misses"] += len(allotment.new)
+        self._counts["evictions"] += len(allotment.evicted_ids)
+        self._awaiting_backward.add(allotment)  # Only the graph holds it, and only if there is one.
         if self._stepping and (optimizer := self._stepping()):  # This lookup is in a closure.
             self._before_step(optimizer)
-        return weight.index_select(0, self._on_device(plan.rows))
+        return weight.index_select(0, self._on_device(allotment.rows))
 
     def _leaf(self) -> torch.Tensor:
         return self.weight
 
-    def _backward(self, plan: Allotment, gradient: torch.Tensor) -> torch.Tensor:
-        rows = plan.rows
-        if plan in self._awaiting_backward:
-            self._awaiting_backward.remove(plan)
+    def _backward(self, allotment: Allotment, gradient: torch.Tensor) -> torch.Tensor:
+        rows = allotment.rows
+        if allotment in self._awaiting_backward:
+            self._awaiting_backward.remove(allotment)
         else:  # A step ended the rows' protection, so some may have new owners.
-            kept = (self._slots.index.find(plan.ids) == rows).nonzero()[0]
+            kept = (self._slots.index.find(allotment.ids) == rows).nonzero()[0]
             rows, gradient = rows[kept], gradient[self._on_device(kept)]
         self.unapplied.numpy()[...] = True
         # A copy, because torch may sort or grow a gradient's indices in place.

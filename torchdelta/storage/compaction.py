@@ -59,7 +59,7 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
     try:
         try:
             log.directory.commit(manifest_name(number), content, replace=True)
-        except FileNotFoundError as error:  # Its draft, or the folder.
+        except FileNotFoundError as error:  # Its temporary file, or the folder.
             raise _deleted(log, number) from error
         _check_still_there(log, compacted)
     except Damaged:

@@ -68,18 +68,18 @@ class LocalDirectory(Directory):
     def commit(
         self, name: str, content: bytes, *, replace: bool = False, durable: bool = True
     ) -> None:
-        draft, final = f"{name}.{secrets.token_hex(8)}.tmp", self.path(name)
+        temporary, final = f"{name}.{secrets.token_hex(8)}.tmp", self.path(name)
         try:
-            with self._create(draft) as descriptor:
+            with self._create(temporary) as descriptor:
                 _write_all(descriptor, memoryview(content))
                 if durable:
                     os.fsync(descriptor)
             if durable:  # The names of the files that this one vouches for must be safe first.
                 _sync(os.path.dirname(final))
-            (os.replace if replace else _rename_if_free)(self.path(draft), final)
+            (os.replace if replace else _rename_if_free)(self.path(temporary), final)
         finally:
             with suppress(OSError):  # The first error says more.
-                self.remove([draft])
+                self.remove([temporary])
         if durable:
             _sync(os.path.dirname(final))
 
@@ -147,15 +147,15 @@ def _write_all(descriptor: int, content: memoryview) -> None:
         content = content[written:]
 
 
-def _rename_if_free(draft: str, final: str) -> None:
+def _rename_if_free(temporary: str, final: str) -> None:
     try:
-        os.link(draft, final)  # Unlike a rename, this fails if the name is taken.
+        os.link(temporary, final)  # Unlike a rename, this fails if the name is taken.
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
             raise
         if os.path.exists(final):  # The best that a file system without hard links allows.
             raise FileExistsError(final) from None
-        os.rename(draft, final)
+        os.rename(temporary, final)
 
 
 def _sync(folder: PathLike) -> None:

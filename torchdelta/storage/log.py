@@ -27,7 +27,7 @@ COPY, COMPACT = "copy", "compact"
 
 _WRITER, _LATEST = "writer.json", "latest.json"
 _NOTE_BYTES = 4096
-_DRAFT_OF_NOTE = re.compile(r"(writer|latest)\.json\.[0-9a-f]{16}\.tmp")
+_TEMPORARY_NOTE = re.compile(r"(writer|latest)\.json\.[0-9a-f]{16}\.tmp")
 _VERSION_FOLDER = re.compile(r"[0-9]{10}")
 _OUR_FILE = re.compile(r"[0-9a-f]{16}-rank\d+-\w+\.safetensors|manifest\.json\.[0-9a-f]{16}\.tmp")
 
@@ -192,9 +192,9 @@ class VersionLog:
         folders = {path.partition("/")[0] for path in wanted}
         return wanted & {f"{f}/{name}" for f in folders for name in self.directory.names(f)}
 
-    def drafts_of_notes(self) -> list[str]:
+    def temporary_notes(self) -> list[str]:
         """What a crash may leave outside the folders."""
-        return list(filter(_DRAFT_OF_NOTE.fullmatch, self.directory.names()))
+        return list(filter(_TEMPORARY_NOTE.fullmatch, self.directory.names()))
 
     def remove(self, number: int, paths: list[str]) -> None:
         """Deletes files of one folder, and the folder if that empties it."""

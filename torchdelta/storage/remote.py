@@ -105,8 +105,8 @@ class RemoteDirectory(Directory):
         if not replace and self.exists(name):  # For stores that cannot make that a condition.
             raise FileExistsError(self.path(name))
         if self._has_folders:  # Where a file can be seen half written.
-            self._put(draft := f"{name}.{secrets.token_hex(8)}.tmp", content)
-            self._call("rename", "mv", draft, 0, self._key(name))
+            self._put(temporary := f"{name}.{secrets.token_hex(8)}.tmp", content)
+            self._call("rename", "mv", temporary, 0, self._key(name))
         elif replace:
             self._put(name, content)
         else:

@@ -19,7 +19,7 @@ class Garbage(NamedTuple):
 
     versions: list[int]
     files: dict[int, list[str]]
-    drafts: tuple[str, ...] = ()
+    temporaries: tuple[str, ...] = ()
 
 
 class Foothold(NamedTuple):
@@ -77,13 +77,14 @@ class Retention:
                 if paths or number not in needed:
                     files[number] = paths
         self._needs = {number: self._needs[number] for number in needed}
-        drafts = () if by_writer else tuple(filterfalse(self._is_recent, log.drafts_of_notes()))
-        return Garbage([n for n in reversed(committed) if n not in needed], files, drafts)
+        notes = [] if by_writer else log.temporary_notes()
+        temporaries = tuple(filterfalse(self._is_recent, notes))
+        return Garbage([n for n in reversed(committed) if n not in needed], files, temporaries)
 
     def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> None:
         for number in garbage.versions:
             self._log.directory.remove([manifest_name(number)], durable=True)
-        self._log.directory.remove(garbage.drafts)
+        self._log.directory.remove(garbage.temporaries)
         doomed = set(garbage.versions)
         for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)

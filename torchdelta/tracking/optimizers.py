@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from torchdelta.arrays import Ints
+from torchdelta.arrays import Ints, sparse_rows
 from torchdelta.tracking.bits import rows_with_bits
 
 _USE_SPARSE = "Build the table with sparse=True, and train it with SGD, Adagrad or SparseAdam."
@@ -39,6 +39,5 @@ def why_every_row_moves(
 
 def rows_with_gradient(gradient: torch.Tensor) -> Ints:
     if gradient.is_sparse:
-        # A copy, because numpy() would stop torch from growing the gradient in place.
-        return gradient._indices()[0].to("cpu", copy=True).numpy()
+        return sparse_rows(gradient)
     return rows_with_bits(gradient.detach())

@@ -1,7 +1,9 @@
 """The manual's code runs, its links lead somewhere, and the messages that it quotes exist."""
 
 import ast
+import contextlib
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +31,28 @@ def tracking(names, block):
     names["batch"] = make_batch(0)
     exec(block.replace("...", "train_step(batch)"), names)
     assert_same(refreshed["users"], names["batch"]["user"].unique())
+
+
+def checkpoints(names, block):
+    def run(folder, *crashes):
+        reported, crashes = [], list(crashes)
+
+        def train_step(batch):
+            if crashes and found["batches"].step == crashes[0]:
+                crashes.pop(0)
+                raise InterruptedError
+            return batch
+
+        for _ in range(len(crashes) + 1):
+            found = setting(folder) | {"loader": range(150), "train_step": train_step}
+            with contextlib.suppress(InterruptedError):
+                exec(block, found := found | {"report": reported.append})
+        assert not crashes
+        return reported
+
+    folder = Path.cwd()
+    assert run(folder, 120, 160) == [74.5] * 4  # The second crash repeats an epoch's end.
+    assert run(folder) == [74.5]
 
 
 def publishing(names, block):

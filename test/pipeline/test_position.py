@@ -236,3 +236,79 @@ def test_finding_the_place_does_not_count_towards_the_timeout(kind):
     with td.FullSync(kind(Slow(), None), 0.7) as stage:
         stage.load_state_dict(state)
         assert list(stage) == [11]
+
+
+class Negatives(torch.utils.data.Dataset):
+    """Draws in the loader's workers, as negative sampling does."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.randint(2**40, ())
+
+
+class NegativesWithState(Negatives):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __getitem__(self, index):
+        return torch.randint(2**40, (), generator=self.generator)
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+def with_dataset_state(_, **options):
+    return StatefulDataLoader(NegativesWithState(), **options)
+
+
+def resume_random_workers(_, kind, is_persistent, stop):
+    """Whether the rest of three epochs is the same after a resume, and what was said of it."""
+
+    def run(state=None):
+        torch.manual_seed(0)
+        loader = kind(Negatives(), num_workers=1, persistent_workers=is_persistent)
+        seen, states = [], {}
+
+        def keep(boundary):
+            states[boundary.step, boundary.end_of_epoch] = batches.state_dict()
+
+        with td.FullSync(loader, hooks=[keep]) as batches:
+            if state:
+                batches.load_state_dict(state)
+            for _ in range(batches.epoch, 3):
+                seen += [batch.item() for batch in batches]
+        return seen, states
+
+    expected, states = run()
+    with logged() as messages:
+        try:
+            return run(states[stop])[0] == expected[stop[0] :], messages
+        except td.PositionError as error:
+            return False, [str(error)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_persistent", "stop", "cure"),
+    [
+        (DataLoader, False, (6, False), None),
+        (DataLoader, False, (8, True), None),
+        (DataLoader, True, (2, False), None),
+        (DataLoader, True, (6, False), "persistent_workers=False"),
+        (DataLoader, True, (8, True), "persistent_workers=False"),
+        (StatefulDataLoader, False, (6, False), "use a plain DataLoader"),
+        (StatefulDataLoader, False, (8, True), None),
+        (with_dataset_state, False, (6, False), None),
+        (with_dataset_state, True, (6, False), None),
+        (with_dataset_state, True, (8, True), None),
+        (StatefulDataLoader, True, (8, True), "persistent_workers=False"),
+    ],
+)
+def test_draws_in_workers_resume_exactly_or_say_why_not(kind, is_persistent, stop, cure):
+    ((is_exact, messages),) = run_ranks(1, resume_random_workers, kind, is_persistent, stop)
+    assert is_exact == (cure is None)
+    assert [cure in text for text in messages] == ([True] if cure else [])

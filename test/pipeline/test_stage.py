@@ -239,3 +239,10 @@ def test_a_race_for_the_global_rng_is_warned_of(source, prefetch, warnings):
 def test_bad_arguments(arguments, kind, names):
     with pytest.raises(kind, match=names):
         td.FullSync(**{"source": [1], **arguments})
+
+
+@pytest.mark.parametrize("loops_over_the_stage", [False, True])
+def test_looping_over_the_source_by_mistake_gives_a_warning(loops_over_the_stage):
+    with logged() as messages, td.FullSync(range(3), hooks=[lambda _: None]) as batches:
+        list(batches if loops_over_the_stage else batches.source)
+    assert ["hooks never ran" in text for text in messages] == [True] * (not loops_over_the_stage)

@@ -209,6 +209,14 @@ class Controller(Shared):
         self.crew.stop(None if isinstance(error, Preempted) else error)
         self.runner.close(quietly=error is not None)
 
+    def warn_if_unused(self) -> None:
+        if self.runner.hooks and not self.position.passes and not self.rewinds:
+            logger.warning(
+                "The stage counted no step, so its hooks never ran. Loop over the stage and not "
+                "over its source%s.",
+                "" if self.auto_boundary else ", and call `step_done()` after each step",
+            )
+
     @property
     def _front(self) -> Position:
         """The position of the batches handed over."""

@@ -32,6 +32,15 @@ _OTHER_ORDER = (
     "`state_dict` and `load_state_dict`. To go on from the epoch's start instead, call "
     "`restart_epoch()` on the stage after restoring."
 )
+_PERSISTENT = (
+    "Persistent workers carry their RNG from one epoch to the next, and it cannot be saved. If the "
+    "dataset draws random numbers, pass `persistent_workers=False` for an exact resume."
+)
+_RESEEDED = (
+    "This loader resumes without its workers' RNG. If the dataset draws random numbers, the draws "
+    "now differ from an undisturbed run's. For an exact resume, use a plain DataLoader, or give "
+    "the dataset a `state_dict` that has its generator."
+)
 
 
 def read_pass(
@@ -43,6 +52,8 @@ def read_pass(
     """The pass that follows `position`. `resumed` is the saved RNG, if the position was loaded."""
     generators = rng.generators_of(source)
     bookmark = position.bookmark if resumed else None
+    if resumed:
+        _warn_of_lost_draws(source, position)
     if resumed and position.phase is not Phase.WITHIN:
         yield from _catch_up(source, position)
     if position.phase is Phase.ENDED:
@@ -91,6 +102,26 @@ def is_one_shot(source: Any) -> bool:
     return code is None or not code.co_names
 
 
+def _warn_of_lost_draws(source: Any, position: Position) -> None:
+    """For the resumes that no replay checks. We cannot see whether a worker draws."""
+    is_within = position.phase is Phase.WITHIN
+    if is_stateful(source) and hasattr(getattr(source, "dataset", None), "state_dict"):
+        return
+    if is_within and is_stateful(source) and getattr(source, "num_workers", None):
+        logger.warning(_RESEEDED)
+    elif not is_within and position.passes and _has_persistent_workers(source):
+        logger.warning(_PERSISTENT)
+
+
+def _has_persistent_workers(source: Any) -> bool:
+    return bool(getattr(source, "persistent_workers", False))
+
+
+def _other_order(source: Any) -> PositionError:
+    hint = f" {_PERSISTENT}" if _has_persistent_workers(source) else ""
+    return PositionError(_OTHER_ORDER + hint)
+
+
 def _reopen(source: Any, bookmark: Bookmark) -> Generator[Progress, None, Iterator[Any]]:
     if not is_stateful(source):
         raise PositionError(
@@ -127,7 +158,7 @@ def _catch_up(source: Any, position: Position) -> Generator[Progress, None, None
 
 def _start_workers(source: Any, earlier_passes: int) -> None:
     # Persistent workers draw their seed in the loader's first pass alone.
-    if earlier_passes and getattr(source, "persistent_workers", False):
+    if earlier_passes and _has_persistent_workers(source):
         iter(source)
 
 
@@ -144,12 +175,12 @@ def _replay(source: Any, bookmark: Bookmark) -> Generator[Progress, None, Iterat
         seen = fingerprint(batch, seen)
         if index == 0:
             if seen != bookmark.first:
-                raise PositionError(_OTHER_ORDER)
+                raise _other_order(source)
             after_first = rng.global_digest()
         yield Progress.REPLAYED
     if seen != bookmark.last:
         if rng.global_digest() == after_first:
-            raise PositionError(_OTHER_ORDER)
+            raise _other_order(source)
         logger.warning(
             "The source draws from the global RNG as it goes, so only the first of the %d batches "
             "replayed could be checked. If the draws decide the order, give it its own generator.",

@@ -127,6 +127,8 @@ class Stage:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._controller.shutdown(error)
+        if error is None:
+            self._controller.warn_if_unused()
 
 
 class FullSync(Stage, IterDataPipe[Any]):

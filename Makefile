@@ -35,7 +35,9 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/publishing.py
 
 tutorials: .venv/tutorials .venv/torchrec $(OLD_TORCHDATA)
-	DATALOADER2_PATH="$(CURDIR)/$(OLD_TORCHDATA)" $(BIN)/jupyter lab tutorials $(ARGS)
+	@# From the root, so that the notebooks' links to the manual open.
+	DATALOADER2_PATH="$(CURDIR)/$(OLD_TORCHDATA)" \
+		$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/tutorials $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info .*_cache .hypothesis

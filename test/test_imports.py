@@ -14,7 +14,7 @@ sys.modules.update(dict.fromkeys({OPTIONAL}))
 for need, command in [
     (lambda: __import__("torchdelta.torchrec"), "torchdelta[torchrec]"),
     (lambda: __import__("torchdelta.dataloader2"), "torchdelta[dataloader2]"),
-    (lambda: __import__("torchdelta.nodes"), "torchdata>=0.11"),
+    (lambda: __import__("torchdelta.nodes"), "torchdata>=0.10"),
     (lambda: td.KVEmbedding("rows", 2), "torchdelta[kv]"),
     (lambda: td.PlanStore("s3://tests/plans"), "torchdelta[s3]"),
 ]:

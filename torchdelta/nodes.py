@@ -11,7 +11,7 @@ try:
     from torchdata.nodes import BaseNode, Loader
 except ImportError as error:
     raise ImportError(
-        "torchdelta.nodes needs a torchdata that has nodes: pip install 'torchdata>=0.11'."
+        "torchdelta.nodes needs a torchdata that has nodes: pip install 'torchdata>=0.10'."
     ) from error
 
 __all__ = ["FullSync"]

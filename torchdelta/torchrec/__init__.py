@@ -2,8 +2,11 @@
 
 from importlib.util import find_spec
 
-if find_spec("torchrec") is None:
-    raise ImportError("torchdelta.torchrec needs TorchRec: pip install 'torchdelta[torchrec]'")
+if not all(map(find_spec, ("torchrec", "fbgemm_gpu"))):
+    raise ImportError(
+        "torchdelta.torchrec needs TorchRec and fbgemm: pip install 'torchdelta[torchrec]'. With "
+        "no CUDA, follow docs/torchrec.md instead."
+    )
 
 from torchdelta.torchrec.cpu_reset import supply_cpu_reset
 from torchdelta.torchrec.pipelines import progress

@@ -44,9 +44,10 @@ def checkpoints(names, block):
             return batch
 
         for _ in range(len(crashes) + 1):
-            found = setting(folder) | {"loader": range(150), "train_step": train_step}
+            found = setting(folder)
+            found.update(loader=range(150), train_step=train_step, report=reported.append)
             with contextlib.suppress(InterruptedError):
-                exec(block, found := found | {"report": reported.append})
+                exec(block, found)
         assert not crashes
         return reported
 

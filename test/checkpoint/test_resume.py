@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchdelta as td
+from test.support.logs import kinds
 from test.support.models import Towers, assert_same, make_batches, snapshot, train_step
 from test.support.ranks import logged, run_ranks
 from test.support.resume import (
@@ -21,7 +22,7 @@ from test.support.resume import (
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_mid_epoch_and_twice_over(tmp_path, ranks):
     assert assert_resumes_exactly(Recipe(), tmp_path, ranks=ranks, kills=(4, 10)) == 8
-    assert "delta" in {version.kind for version in td.list_versions(tmp_path)}
+    assert "delta" in kinds(tmp_path)
 
 
 def test_a_throwaway_backward_does_as_well_on_three_ranks(tmp_path):

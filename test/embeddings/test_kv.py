@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import tensor
 
-from test.support.models import assert_same
+from test.support.models import assert_same_numbers
 from test.support.ranks import KILLED, die, run_ranks
 from torchdelta.embeddings import (
     KVEmbedding,
@@ -73,10 +73,10 @@ def test_results_do_not_depend_on_the_cache(tmp_path_factory, cache_rows, batche
     for ids in batches:
         found = [table(tensor(ids, dtype=torch.int64)) for table in (small, large)]
         small.prefetch(torch.randint(20, (6,)))
-        assert_same(*found)
+        assert_same_numbers(*found)
         torch.stack(found).square().sum().backward()
         assert len(small._cache) <= cache_rows
-    assert_same(contents(small), contents(large))
+    assert_same_numbers(contents(small), contents(large))
 
 
 def test_prefetching_from_a_thread_changes_nothing(tmp_path):
@@ -96,7 +96,7 @@ def test_prefetching_from_a_thread_changes_nothing(tmp_path):
     finally:
         done.set()
         thread.join()
-    assert_same(*map(contents, tables))
+    assert_same_numbers(*map(contents, tables))
     tables[0].close()
     tables[0].prefetch(tensor([1]))
 
@@ -105,7 +105,7 @@ def test_bags_pool_and_eval_allocates_nothing(tmp_path):
     table = KVEmbeddingBag(tmp_path, 3, mode="sum")
     bags = tensor([4, 5, 4]), tensor([0, 0, 2]), torch.rand(3)
     assert not table.eval()(*bags).any() and not contents(table)
-    assert_same(table.train()(*bags), ZchEmbeddingBag(4, 3, mode="sum")(*bags))
+    assert_same_numbers(table.train()(*bags), ZchEmbeddingBag(4, 3, mode="sum")(*bags))
 
 
 def test_hooks_come_before_the_lookup_and_the_update(tmp_path):
@@ -117,7 +117,7 @@ def test_hooks_come_before_the_lookup_and_the_update(tmp_path):
     assert [(c.ids.tolist(), c.slots, len(c.evicted_ids)) for c, _ in seen] == [
         ([1, 3], None, 0)
     ] * 2
-    assert_same([state for _, state in seen], [[], looked_up])
+    assert_same_numbers([state for _, state in seen], [[], looked_up])
 
 
 def test_a_failed_backward_updates_nothing(tmp_path):
@@ -128,7 +128,7 @@ def test_a_failed_backward_updates_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         loss.backward()
     table(tensor([2])).sum().backward()
-    assert_same(table.read_records(tensor([1])), before)
+    assert_same_numbers(table.read_records(tensor([1])), before)
 
 
 def test_records_and_the_state_dict_resume_exactly(tmp_path):
@@ -139,11 +139,11 @@ def test_records_and_the_state_dict_resume_exactly(tmp_path):
     second.clear()
     second.half().load_state_dict(first.state_dict())
     for ids, records in KVTensor(first.create_checkpoint()).chunks(rows=3):
-        assert_same(first.read_records(ids), records)
+        assert_same_numbers(first.read_records(ids), records)
         second.write_records(ids, records)
     for table in first, second:
         table(torch.arange(7, 14)).square().sum().backward()
-    assert_same(contents(second), contents(first))
+    assert_same_numbers(contents(second), contents(first))
     assert list(first.state_dict()) == ["learning_rate"] and first.record_width == 10
 
 
@@ -172,7 +172,7 @@ def test_a_view_is_frozen_and_outlives_its_table(tmp_path):
     KVEmbedding(tmp_path, 2).close()
     assert run_ranks(1, read_view, view) == [rows.tolist()]
     assert view.ids().tolist() == EDGES and view.shape == (5, 2)
-    assert_same(view[tensor([[0, 5]])], torch.stack([rows[2], torch.zeros(2)])[None])
+    assert_same_numbers(view[tensor([[0, 5]])], torch.stack([rows[2], torch.zeros(2)])[None])
     assert view[[]].shape == (0, 2) and view[5].shape == (2,)
     assert [len(ids) for ids, _ in view.chunks(rows=1)] == [1] * 5
     del view
@@ -236,7 +236,7 @@ def test_reopening(tmp_path):
     with pytest.raises(TorchDeltaError, match="optimizer='rowwise_adagrad', not 'sgd'"):
         KVEmbedding(tmp_path, 2, optimizer="sgd")
     for other in copies:
-        assert_same(other.eval()(tensor(EDGES)), rows)
+        assert_same_numbers(other.eval()(tensor(EDGES)), rows)
         other.train()(tensor([9]))
         other.close()
     KVEmbedding(tmp_path, 2)(tensor([10]))  # Never closed: it is written out when it is collected.
@@ -246,7 +246,7 @@ def test_reopening(tmp_path):
 def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "samples/kv-1", tmp_path, dirs_exist_ok=True)
     table = KVEmbedding(tmp_path, 2)
-    assert_same(contents(table), [(tensor(EDGES), torch.arange(15.0).view(5, 3))])
+    assert_same_numbers(contents(table), [(tensor(EDGES), torch.arange(15.0).view(5, 3))])
     table.close()
     database = rocksdict.Rdict(str(tmp_path / "shard-0-of-1"), rocksdict.Options(raw_mode=True))
     database[b"\x00"] = json.dumps({"format": 2}).encode()

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import torchdelta as td
 from test.support.keyed import Mixed, MixedRun, answers, fill
+from test.support.logs import kinds
 from test.support.models import assert_same
 from test.support.ranks import CONTEXT, run_ranks
 
@@ -48,7 +49,7 @@ def first_life(rank, folder, pipe, dtype):
     assert lost(known[0], known[2]) == {"users", "tags"}
     run.train().publish().train().publish()  # The replica skips these two.
     assert_served(run.train(), pipe, dtype)
-    assert {version.kind for version in td.list_versions(folder / "published")[1:3]} == {"delta"}
+    assert set(kinds(folder / "published")[1:3]) == {"delta"}
     assert_served(run.restore(2), pipe, dtype)
     return assert_served(run.train(3, seed=100), pipe, dtype)
 

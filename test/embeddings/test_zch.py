@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim, tensor
 from torch.nn import functional
 
-from test.support.models import assert_same
+from test.support.models import assert_same_numbers
 from torchdelta.embeddings import ZchEmbedding, ZchEmbeddingBag, ZchEmbeddingCollection
 from torchdelta.errors import Misfit, TorchDeltaError
 
@@ -31,10 +31,10 @@ def live(table):
 def test_a_row_starts_from_its_id_and_the_seed_alone():
     generator = torch.get_rng_state()
     alone = ZchEmbedding(8, 5)(tensor([42]))[0]
-    assert_same(ZchEmbedding(5000, 5)(torch.arange(100))[42], alone)
+    assert_same_numbers(ZchEmbedding(5000, 5)(torch.arange(100))[42], alone)
     assert not torch.equal(ZchEmbedding(8, 5, seed=1)(tensor([42]))[0], alone)
     assert 0.009 < ZchEmbedding(99, 5, init_range=0.01)(torch.arange(99)).abs().max() <= 0.01
-    assert_same(torch.get_rng_state(), generator)
+    assert_same_numbers(torch.get_rng_state(), generator)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 0), (2, 3, 2)])
@@ -44,7 +44,7 @@ def test_lookups_and_gradients_are_those_of_nn_embedding(shape, dtype):
     found = table(ids)
     plain = nn.Embedding.from_pretrained(table.weight.detach().clone(), freeze=False)
     expected = plain(table.slots_of(ids))
-    assert_same(found, expected)
+    assert_same_numbers(found, expected)
     (found.square().sum() + expected.square().sum()).backward()
     assert table.weight.grad.is_sparse
     torch.testing.assert_close(table.weight.grad.to_dense(), plain.weight.grad)
@@ -122,8 +122,8 @@ def test_eval_changes_nothing_from_any_thread():
     before, counts = copy.deepcopy(table.eval().state_dict()), table.stats()
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(table, [torch.arange(80)] * 40):
-            assert_same(found, expected)
-    assert_same(table.state_dict(), before)
+            assert_same_numbers(found, expected)
+    assert_same_numbers(table.state_dict(), before)
     assert table.stats() == counts
 
 
@@ -163,7 +163,7 @@ def test_a_new_owner_inherits_nothing(kind, closure):
         else:
             step(table, optimizer, [9])
         results.append(table.weight)
-    assert_same(*results)
+    assert_same_numbers(*results)
 
 
 @pytest.mark.parametrize("eviction", ["lru", "lfu"])
@@ -190,8 +190,8 @@ def test_a_state_dict_resumes_exactly_inside_an_accumulation(eviction, stop):
     second[0].weight.grad = copy.deepcopy(first[0].weight.grad)
     for run in first, second:
         train(*run, range(stop, 40))
-    assert_same(first[0].state_dict(), second[0].state_dict())
-    assert_same(first[1].state_dict()["state"], second[1].state_dict()["state"])
+    assert_same_numbers(first[0].state_dict(), second[0].state_dict())
+    assert_same_numbers(first[1].state_dict()["state"], second[1].state_dict()["state"])
 
 
 def test_hooks_announce_every_write_first_and_a_replica_can_follow_them():
@@ -213,8 +213,10 @@ def test_hooks_announce_every_write_first_and_a_replica_can_follow_them():
                 for name in names:
                     getattr(replica, name).data[row] = getattr(table, name).data[row]
                 replica.rows_loaded(row)
-        assert_same([getattr(replica, n) for n in names], [getattr(table, n) for n in names])
-        assert_same(replica.slots_of(torch.arange(90)), table.slots_of(torch.arange(90)))
+        assert_same_numbers(
+            [getattr(replica, n) for n in names], [getattr(table, n) for n in names]
+        )
+        assert_same_numbers(replica.slots_of(torch.arange(90)), table.slots_of(torch.arange(90)))
     assert optimizer.state[table.weight]["sum"]._version == 30
     handle.remove()
     table(tensor([1]))
@@ -250,7 +252,7 @@ def test_a_copy_trains_alone_and_has_no_hooks(duplicate):
 def test_a_compiled_model_gives_the_same():
     model = nn.Sequential(ZchEmbedding(8, 2), nn.Linear(2, 1))
     compiled = torch.compile(copy.deepcopy(model), backend="eager")
-    assert_same(compiled(tensor([5, 6])), model(tensor([5, 6])))
+    assert_same_numbers(compiled(tensor([5, 6])), model(tensor([5, 6])))
 
 
 def test_a_collection_maps_dicts():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchdelta as td
-from test.support.logs import deliver, folder, kinds, outage_at
+from test.support.logs import deliver, folder, kinds, outage_at, steps
 from test.support.models import Towers, digest, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks
 from test.support.replica import replica_of
@@ -109,4 +109,4 @@ def join_during_an_outage(rank, path):
 
 def test_an_outage_while_joining_a_log_is_no_ranks_fault(tmp_path):
     run_ranks(2, join_during_an_outage, tmp_path)
-    assert [version.step for version in td.list_versions(tmp_path)] == [1, 2]
+    assert steps(tmp_path) == [1, 2]

@@ -78,6 +78,12 @@ def assert_same(actual, expected, where="state"):
         assert (type(actual), actual) == (type(expected), expected), where
 
 
+def assert_same_numbers(actual, expected):
+    """As `assert_same`, but a NaN fails even where both have it."""
+    assert_same(actual, expected)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def digest(state):
     found = xxhash.xxh3_64()
     for key in sorted(state):

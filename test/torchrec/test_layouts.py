@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 
 import torchdelta as td
 from test.support import models
+from test.support.logs import kinds
 from test.support.models import assert_same
 from test.support.ranks import run_ranks
 from test.torchrec.models import Setup, train_step, whole_state
@@ -70,7 +71,7 @@ def test_any_layout_reads_any_other(tmp_path):
     for ranks, setups in layouts.items():
         for states in run_ranks(ranks, each, restored, setups, tmp_path):
             assert_same(states, [saved] * len(setups))
-    assert {version.kind for version in td.list_versions(tmp_path / "ckpt")[1:]} == {"delta"}
+    assert set(kinds(tmp_path / "ckpt")[1:]) == {"delta"}
 
 
 def test_an_unsharded_run_goes_on_sharded(tmp_path):

@@ -41,6 +41,7 @@ def shards_of(table: Any) -> list[Any]:
 
 
 def _is_inside(shard: Any, shape: list[int]) -> bool:
-    extents = zip(shard.shard_offsets, shard.shard_sizes, shape, strict=False)
-    is_within = all(offset + length <= whole for offset, length, whole in extents)
-    return len(shard.shard_sizes) == len(shape) and is_within
+    if len(shard.shard_sizes) != len(shape):
+        return False
+    extents = zip(shard.shard_offsets, shard.shard_sizes, shape, strict=True)
+    return all(offset + length <= whole for offset, length, whole in extents)

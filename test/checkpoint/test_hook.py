@@ -199,7 +199,7 @@ class Opaque(nn.Identity):
         ({"every": 0}, ValueError, "every"),
         ({"every": 1.5}, TypeError, "every"),
         ({"every": timedelta(0)}, ValueError, "every"),
-        ({"keep": 0}, ValueError, "keep"),
+        ({"keep": 0}, ValueError, "`keep`.*None to keep all"),
         ({"keep": "all"}, TypeError, "keep"),
         ({"extra": [nn.Identity()]}, TypeError, "extra"),
         ({"extra": {"step": 3}}, TypeError, "state_dict"),

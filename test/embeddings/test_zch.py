@@ -100,11 +100,19 @@ def test_bad_input_changes_nothing(arguments):
 
 
 @pytest.mark.parametrize(
-    "options", [{"eviction": "fifo"}, {"num_buckets": 5}, {"seed": 0.5}, {"mode": "median"}]
+    "options",
+    [
+        {"eviction": "fifo"},
+        {"num_buckets": 5},
+        {"seed": 0.5},
+        {"mode": "median"},
+        {"num_embeddings": 2**63},
+        {"embedding_dim": 2**63},
+    ],
 )
 def test_bad_arguments_are_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
-        ZchEmbeddingBag(4, 2, **options)
+        ZchEmbeddingBag(**{"num_embeddings": 4, "embedding_dim": 2, **options})
 
 
 @pytest.mark.parametrize(("eviction", "kept"), [("lru", [2, 3]), ("lfu", [1, 3])])

@@ -246,3 +246,15 @@ def test_looping_over_the_source_by_mistake_gives_a_warning(loops_over_the_stage
     with logged() as messages, td.FullSync(range(3), hooks=[lambda _: None]) as batches:
         list(batches if loops_over_the_stage else batches.source)
     assert ["hooks never ran" in text for text in messages] == [True] * (not loops_over_the_stage)
+
+
+def test_a_stage_without_hooks_or_at_a_restored_end_need_not_be_looped_over():
+    with td.FullSync(range(3)) as finished:
+        list(finished)
+        state = finished.state_dict()
+    with logged() as messages:
+        with td.FullSync(range(3)):
+            pass
+        with td.FullSync(range(3), hooks=[lambda _: None]) as batches:
+            batches.load_state_dict(state)
+    assert not messages

@@ -102,8 +102,9 @@ def test_every_rank_is_told_of_a_nan_in_any_ranks_share(tmp_path):
 def join_during_an_outage(rank, path):
     Publishing(path).advance().publisher.close()
     run = Publishing(path)
-    with outage_at(1, passes=1), pytest.raises(td.CheckpointError, match="the store is down"):
+    with outage_at(1, passes=1), pytest.raises(td.CheckpointError, match="store is down") as caught:
         run.advance()
+    assert rank or "store is down" in str(caught.value.__cause__)
     run.advance().publisher.close()
 
 

@@ -249,21 +249,30 @@ class Negatives(torch.utils.data.Dataset):
 
 
 class NegativesWithState(Negatives):
-    def __init__(self):
-        self.generator = torch.Generator().manual_seed(0)
-
-    def __getitem__(self, index):
-        return torch.randint(2**40, (), generator=self.generator)
+    """Its state leaves the draws out, as a cursor does."""
 
     def state_dict(self):
-        return {"generator": self.generator.get_state()}
+        return {}
 
     def load_state_dict(self, state):
-        self.generator.set_state(state["generator"])
+        pass
+
+
+class SeededNegatives(Negatives):
+    """As the manual advises."""
+
+    epoch = 0
+
+    def __getitem__(self, index):
+        return np.random.default_rng((0, self.epoch, index)).integers(2**40)
 
 
 def with_dataset_state(_, **options):
     return StatefulDataLoader(NegativesWithState(), **options)
+
+
+def with_seeded_draws(_, **options):
+    return StatefulDataLoader(SeededNegatives(), **options)
 
 
 def resume_random_workers(_, kind, is_persistent, stop):
@@ -280,11 +289,13 @@ def resume_random_workers(_, kind, is_persistent, stop):
         with td.FullSync(loader, hooks=[keep]) as batches:
             if state:
                 batches.load_state_dict(state)
-            for _ in range(batches.epoch, 3):
+            for epoch in range(batches.epoch, 3):
+                loader.dataset.epoch = epoch
                 seen += [batch.item() for batch in batches]
         return seen, states
 
     expected, states = run()
+    assert len(set(expected)) == 12, "no epoch repeats another's draws"
     with logged() as messages:
         try:
             return run(states[stop])[0] == expected[stop[0] :], messages
@@ -302,9 +313,8 @@ def resume_random_workers(_, kind, is_persistent, stop):
         (DataLoader, True, (8, True), "persistent_workers=False"),
         (StatefulDataLoader, False, (6, False), "use a plain DataLoader"),
         (StatefulDataLoader, False, (8, True), None),
-        (with_dataset_state, False, (6, False), None),
-        (with_dataset_state, True, (6, False), None),
-        (with_dataset_state, True, (8, True), None),
+        (with_dataset_state, False, (6, False), "use a plain DataLoader"),
+        (with_dataset_state, True, (8, True), "persistent_workers=False"),
         (StatefulDataLoader, True, (8, True), "persistent_workers=False"),
     ],
 )
@@ -312,3 +322,9 @@ def test_draws_in_workers_resume_exactly_or_say_why_not(kind, is_persistent, sto
     ((is_exact, messages),) = run_ranks(1, resume_random_workers, kind, is_persistent, stop)
     assert is_exact == (cure is None)
     assert [cure in text for text in messages] == ([True] if cure else [])
+
+
+@pytest.mark.parametrize("stop", [(6, False), (8, False), (8, True)])
+def test_draws_that_are_seeded_by_epoch_and_index_resume_exactly(stop):
+    ((is_exact, _),) = run_ranks(1, resume_random_workers, with_seeded_draws, False, stop)
+    assert is_exact

@@ -34,12 +34,12 @@ _OTHER_ORDER = (
 )
 _PERSISTENT = (
     "Persistent workers carry their RNG from one epoch to the next, and it cannot be saved. If the "
-    "dataset draws random numbers, pass `persistent_workers=False` for an exact resume."
+    "dataset draws from the global RNG, pass `persistent_workers=False` for an exact resume."
 )
 _RESEEDED = (
-    "This loader resumes without its workers' RNG. If the dataset draws random numbers, the draws "
-    "now differ from an undisturbed run's. For an exact resume, use a plain DataLoader, or give "
-    "the dataset a `state_dict` that has its generator."
+    "This loader resumes without its workers' RNG. If the dataset draws from the global RNG, the "
+    "draws may now differ from an undisturbed run's. For an exact resume, use a plain DataLoader, "
+    "or seed each sample's draws from the epoch and its index."
 )
 
 
@@ -105,8 +105,6 @@ def is_one_shot(source: Any) -> bool:
 def _warn_of_lost_draws(source: Any, position: Position) -> None:
     """For the resumes that no replay checks. We cannot see whether a worker draws."""
     is_within = position.phase is Phase.WITHIN
-    if is_stateful(source) and hasattr(getattr(source, "dataset", None), "state_dict"):
-        return
     if is_within and is_stateful(source) and getattr(source, "num_workers", None):
         logger.warning(_RESEEDED)
     elif not is_within and position.passes and _has_persistent_workers(source):

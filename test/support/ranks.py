@@ -18,6 +18,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from torchdelta.demo.gloo import init_gloo
+
 KILLED = "killed"
 DEADLINE = 60
 
@@ -115,9 +117,7 @@ def _main(rank, size, port, folder, deadline, function, args, kwargs):
         if size > 1:
             store = dist.TCPStore("127.0.0.1", port)
             timeout = timedelta(seconds=deadline)
-            dist.init_process_group(
-                "gloo", store=store, rank=rank, world_size=size, timeout=timeout
-            )
+            init_gloo(store=store, rank=rank, world_size=size, timeout=timeout)
             dist.barrier()
         outcome = True, function(rank, *args, **kwargs)
     except BaseException:

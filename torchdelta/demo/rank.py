@@ -20,6 +20,7 @@ from torch.utils.data import TensorDataset
 
 import torchdelta as td
 from torchdelta.comm import Channel, Team
+from torchdelta.demo.gloo import init_gloo
 from torchdelta.demo.train import BATCH_SIZE, LEARNING_RATE, WIDTH, Recommender, train
 from torchdelta.pipeline import Stage
 from torchdelta.storage.tensors import raw_bytes
@@ -80,7 +81,7 @@ class Watcher(td.Hook):
 def run(job: Job, rank: int, rendezvous: str) -> None:
     torch.set_num_threads(1)
     if job.ranks > 1:
-        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.ranks)
+        init_gloo(rendezvous, rank=rank, world_size=job.ranks)
     data = safetensors.torch.load_file(job.data)
     ratings = TensorDataset(data["users"], data["items"], data["labels"])
     torch.manual_seed(0)

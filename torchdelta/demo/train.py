@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchdelta as td
+from torchdelta.demo.gloo import init_gloo
 from torchdelta.demo.logs import synthetic_log
 
 BATCH_SIZE, WIDTH, LEARNING_RATE = 256, 17, 0.05
@@ -74,7 +75,7 @@ def train(
 
 def main() -> None:
     if "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        init_gloo()
     log = synthetic_log()
     ratings = TensorDataset(*map(torch.from_numpy, (log.users, log.items, log.labels())))
     torch.manual_seed(0)

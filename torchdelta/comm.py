@@ -46,7 +46,11 @@ class Team:
         group = group or dist.group.WORLD
         assert group is not None
         ranks = tuple(dist.get_process_group_ranks(group))
-        return cls(ranks, dist.get_rank(group), group.get_group_store())
+        if hasattr(group, "get_group_store"):
+            store = group.get_group_store()
+        else:  # torch 2.7
+            store = dist.distributed_c10d._get_process_group_store(group)
+        return cls(ranks, dist.get_rank(group), store)
 
     @property
     def size(self) -> int:

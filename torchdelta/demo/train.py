@@ -75,7 +75,7 @@ def train(
 
 def main() -> None:
     if "RANK" in os.environ:
-        init_gloo()
+        init_gloo()  # In your copy, `dist.init_process_group` with your backend.
     log = synthetic_log()
     ratings = TensorDataset(*map(torch.from_numpy, (log.users, log.items, log.labels())))
     torch.manual_seed(0)

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 
 import pytest
 import torch
@@ -176,8 +175,11 @@ def between_epochs(rank, fault):
     loader = DataLoader2(stage, reading_service=ReadingService(DistributedReadingService()))
     loop = Loop(False).run(loader)
     if rank == 1:
-        die() if fault == "killed" else time.sleep(3)
-    return loop.run(loader)
+        die() if fault == "killed" else dist.barrier()
+    loop.run(loader)
+    if rank != 1 and fault == "late":
+        dist.barrier()  # Only now does rank 1 go on.
+    return loop
 
 
 @pytest.mark.parametrize(

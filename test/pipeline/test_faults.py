@@ -123,10 +123,13 @@ def test_a_hook_raises(ddp, part):
 
 def hook_fails_beside_a_slow_one(rank):
     def hook(boundary):
-        boom() if rank == 1 else time.sleep(2.5)
+        boom() if rank == 1 else dist.barrier()
 
     with td.FullSync(Source(4), 1, hooks=[hook]) as stage:
-        return Loop(False).run(stage)
+        loop = Loop(False).run(stage)
+        if rank == 1:
+            dist.barrier()  # Only now do the others' hooks end.
+    return loop
 
 
 def test_a_failed_hook_does_not_wait_for_slow_ones():
@@ -230,25 +233,39 @@ def test_ranks_can_still_save_after_a_timeout(tmp_path):
     assert steps(tmp_path) == [3]
 
 
-def slow_step(rank, path):
-    checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(Towers(rows=10)), every=3)
-    with td.FullSync(Source(20), 1, hooks=[checkpoints] * bool(path.name == "saves")) as stage:
-        loop = Loop(False).run(stage, lambda n: (rank, n) == (1, 3) and time.sleep(2))
-        if path.name == "saves":
-            checkpoints.save()
+def run_with_a_stuck_step(rank, stage):
+    """Rank 1's third step lasts until rank 0 comes to a barrier."""
+    return Loop(False).run(stage, lambda n: (rank, n) == (1, 3) and dist.barrier())
+
+
+def slow_step(rank):
+    with td.FullSync(Source(20), 1) as stage:
+        loop = run_with_a_stuck_step(rank, stage)
+        if rank == 0:
+            dist.barrier()
     return loop
 
 
-def test_a_slow_training_step_is_not_blamed_on_the_data(tmp_path):
-    for loop in run_ranks(2, slow_step, tmp_path):
+def test_a_slow_training_step_is_not_blamed_on_the_data():
+    for loop in run_ranks(2, slow_step):
         assert loop.failed_with(td.SyncTimeoutError, 8, [1])
         assert "had not got past step 3" in str(loop.error)
 
 
-def test_ranks_can_still_save_after_a_timeout_at_a_hook(tmp_path):
-    for loop in run_ranks(2, slow_step, tmp_path / "saves"):
-        assert loop.failed_with(td.SyncTimeoutError, 4, [1])
-    assert steps(tmp_path / "saves") == [3]
+def save_after_a_slow_step(rank, path):
+    checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(Towers(rows=10)), every=3)
+    with td.FullSync(Source(20), 1, hooks=[checkpoints]) as stage:
+        assert run_with_a_stuck_step(rank, stage).failed_with(td.SyncTimeoutError, 4, [1])
+        if rank == 0:
+            with pytest.raises(td.SyncTimeoutError, match="rank 1 did not arrive"):
+                checkpoints.save()
+            dist.barrier()
+        checkpoints.save()
+
+
+def test_ranks_can_save_after_a_timeout_at_a_hook_once_the_late_one_is_back(tmp_path):
+    run_ranks(2, save_after_a_slow_step, tmp_path)
+    assert steps(tmp_path) == [3]
 
 
 def one_slow_rank(rank):

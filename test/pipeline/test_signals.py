@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from datetime import timedelta
 
 import pytest
@@ -11,9 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import torchdelta as td
 from test.support.logs import steps
-from test.support.loops import Loop, Source, both_loops
+from test.support.loops import Loop, Source, both_loops, hang
 from test.support.models import Towers
-from test.support.ranks import run_ranks
+from test.support.ranks import run_ranks, wait_until
 
 
 def by_the_clock(rank, ddp, path):
@@ -50,27 +49,36 @@ def test_one_ranks_signal_checkpoints_and_stops_all(tmp_path, ddp):
 
 
 class SignalsItsGroup(IterableDataset):
+    """Signals while the trainer waits for the fourth batch."""
+
+    def __init__(self, cue):
+        self.cue = cue
+
     def __iter__(self):
         yield from (1, 2, 3)
-        time.sleep(0.5)
+        wait_until(self.cue.exists, "the third boundary")
         os.killpg(0, signal.SIGTERM)
-        time.sleep(30)
+        hang()
 
 
-def signalled_as_torchrun_does(rank, path):
+def signalled_as_torchrun_does(rank, path, cue):
+    def give_cue(boundary):
+        if boundary.step == 3:
+            cue.touch()
+
     tracker = td.DeltaTracker(Towers(rows=10))
     checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
-    source = DataLoader(SignalsItsGroup(), None, num_workers=1) if rank else Source(9)
-    with td.FullSync(source, hooks=[checkpoints]) as stage:
+    source = DataLoader(SignalsItsGroup(cue), None, num_workers=1) if rank else Source(9)
+    with td.FullSync(source, hooks=[checkpoints, give_cue]) as stage:
         error = Loop(False).run(stage).error
         dist.barrier()
     return error
 
 
 def test_a_signal_that_also_ends_the_loaders_workers(tmp_path):
-    for error in run_ranks(2, signalled_as_torchrun_does, tmp_path):
+    for error in run_ranks(2, signalled_as_torchrun_does, tmp_path / "log", tmp_path / "cue"):
         assert (type(error), error.step) == (td.Preempted, 3)
-    assert steps(tmp_path) == [3]
+    assert steps(tmp_path / "log") == [3]
 
 
 def test_a_signal_after_the_last_boundary_goes_to_the_earlier_handler(tmp_path):

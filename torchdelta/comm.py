@@ -16,18 +16,15 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from torchdelta.errors import PeerFailedError, SyncTimeoutError, describe, name_ranks
+from torchdelta.link import LEAST_WAIT, Link
 
 Decide = Callable[[list[Any]], Any]
 
-_FRAME_BYTES = 512
-_LEAST_WAIT = 0.005  # Past the deadline, the hub spends this on each rank that is still silent.
 _HUB_MARGIN = 1.0  # Seconds that a rank outwaits the hub, so as to hear the hub's verdict.
 
 
@@ -63,61 +60,6 @@ class Team:
     @property
     def is_hub(self) -> bool:
         return self.index == 0
-
-
-class _Link:
-    """Messages to and from one other process. A missed deadline breaks the link for good."""
-
-    def __init__(self, store: dist.Store, side: int, timeout: float) -> None:
-        self._other = 1 - side
-        self._gloo: Any = dist.ProcessGroupGloo(store, side, 2, timedelta(seconds=timeout))
-        self._inbox = bytearray(_FRAME_BYTES)
-        self._listen()
-        # Gloo leaves its keys in the store. They can go once both sides are known to be through.
-        self.send(b"", time.monotonic() + timeout)
-        self.receive(time.monotonic() + timeout)
-        with suppress(RuntimeError):
-            store.delete_key(f"0/{side}")
-
-    def send(self, message: bytes, deadline: float) -> None:
-        whole = bytearray(len(message).to_bytes(8, "little") + message).ljust(_FRAME_BYTES)
-        for part in filter(None, (whole[:_FRAME_BYTES], whole[_FRAME_BYTES:])):
-            _await(self._post("send", part), deadline)
-
-    def receive(self, deadline: float) -> bytes:
-        _await(self._arrival or self._post("recv", self._inbox), deadline)
-        size = int.from_bytes(self._inbox[:8], "little")
-        message = self._inbox[8 : 8 + size]
-        if len(message) < size:
-            deadline = max(deadline, time.monotonic() + _HUB_MARGIN / 2)  # The rest is on its way.
-            rest = bytearray(size - len(message))
-            _await(self._post("recv", rest), deadline)
-            message += rest
-        self._listen()
-        return bytes(message)
-
-    def close(self) -> None:
-        # Gloo has no abort, but a receive that times out closes the socket and wakes all waiters.
-        with suppress(RuntimeError):
-            self._post("recv", bytearray(1), tag=1).wait(timedelta(milliseconds=1))
-        self._gloo = self._arrival = None
-
-    def _listen(self) -> None:
-        # With a receive always posted, the other side can send while we are busy.
-        self._arrival = None
-        with suppress(RuntimeError):
-            self._arrival = self._post("recv", self._inbox)
-
-    def _post(self, operation: str, buffer: bytearray, tag: int = 0) -> Any:
-        gloo = self._gloo
-        if gloo is None:
-            raise RuntimeError("the link is closed")
-        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
-        return getattr(gloo, operation)([tensor], self._other, tag)
-
-
-def _await(work: Any, deadline: float) -> None:
-    work.wait(timedelta(seconds=max(deadline - time.monotonic(), _LEAST_WAIT)))
 
 
 def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
@@ -180,7 +122,7 @@ def _unpack(message: bytes) -> dict[str, Any]:
     return {"body": raw, **json.loads(head)}
 
 
-def _close_links(links: dict[int, _Link], pid: int) -> None:
+def _close_links(links: dict[int, Link], pid: int) -> None:
     if os.getpid() == pid:  # A forked loader worker must leave its parent's sockets alone.
         for link in links.values():
             link.close()
@@ -191,7 +133,7 @@ class Channel:
 
     def __init__(self, team: Team, purpose: str, *, step: int, timeout: float) -> None:
         self.team = team
-        self._links: dict[int, _Link] = {}
+        self._links: dict[int, Link] = {}
         self._finalizer = weakref.finalize(self, _close_links, self._links, os.getpid())
         if team.size > 1:
             self._connect(dist.PrefixStore(f"torchdelta/{purpose}", team.store), step, timeout)
@@ -224,7 +166,7 @@ class Channel:
         if self.team.is_hub:
             reply = self._chair({**head, "body": report}, decide, deadline)
         else:
-            margin = _HUB_MARGIN + _LEAST_WAIT * self.team.size
+            margin = _HUB_MARGIN + LEAST_WAIT * self.team.size
             reply = self._attend(_pack(head, report), step, deadline + margin)
         if reply.get("lost"):
             self.close()
@@ -242,7 +184,7 @@ class Channel:
             others = range(1, team.size) if team.is_hub else [0]
             for other in [] if absent else others:
                 pair = dist.PrefixStore(f"{name}/{other or team.index}", store)
-                self._links[other] = _Link(pair, int(not team.is_hub), max(timeout, 10))
+                self._links[other] = Link(pair, int(not team.is_hub), max(timeout, 10))
             if team.is_hub and not absent:
                 store.delete_key(f"{name}/absent")
         except RuntimeError as error:

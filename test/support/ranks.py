@@ -116,7 +116,8 @@ def _main(rank, size, port, folder, deadline, function, args, kwargs):
     try:
         if size > 1:
             store = dist.TCPStore("127.0.0.1", port)
-            timeout = timedelta(seconds=deadline)
+            # A collective can miss the death of a peer. It must give up before the test does.
+            timeout = timedelta(seconds=deadline / 2)
             init_gloo(store=store, rank=rank, world_size=size, timeout=timeout)
             dist.barrier()
         outcome = True, function(rank, *args, **kwargs)

@@ -8,16 +8,24 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OLD_TORCHDATA := .venv/torchdata-0.9
 WITH_OLD_TORCHDATA := PYTHONPATH="$(CURDIR)/$(OLD_TORCHDATA)"
 
-.PHONY: demo test lint bench tutorials clean
+.PHONY: demo test test-core test-torchrec test-dataloader2 lint bench tutorials clean
 
 demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
 
+# Side by side, because many tests wait for a timeout or a server and leave their core idle.
 test: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
-	$(BIN)/pytest -n 2 --ignore test/dataloader2 --ignore test/torchrec
-	@# Apart, so that the others run as for a user who has never imported TorchRec.
-	$(BIN)/pytest -n 2 test/torchrec
-	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -n 2 test/dataloader2 test/pipeline/test_stage.py
+	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-core test-torchrec test-dataloader2
+
+test-core: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
+	$(BIN)/pytest -q -n 2 --ignore test/dataloader2 --ignore test/torchrec
+
+# Apart, so that the others run as for a user who has never imported TorchRec.
+test-torchrec: .venv/dev .venv/torchrec
+	$(BIN)/pytest -q test/torchrec
+
+test-dataloader2: .venv/dev $(OLD_TORCHDATA)
+	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -q test/dataloader2 test/pipeline/test_stage.py
 
 lint: .venv/dev
 	$(BIN)/ruff check

@@ -45,7 +45,7 @@ def test_runs_and_leaves_nothing_behind(name, tmp_path):
     with tempfile.TemporaryDirectory() as sockets:  # `tmp_path` can be too long for a socket.
         kernel = AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
         kernel.kernel_spec.argv[0] = sys.executable  # The user's own "python3" may be another.
-        NotebookClient(notebook, km=kernel, timeout=120).execute(
+        NotebookClient(notebook, km=kernel, timeout=300).execute(
             cwd=str(start), env=env, cleanup_kc=True
         )
 

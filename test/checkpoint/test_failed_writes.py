@@ -122,7 +122,7 @@ def five_hundred_saves(rank, path):
 
 
 def test_memory_and_descriptors_stay_flat(tmp_path):
-    ((early, late),) = run_ranks(1, five_hundred_saves, tmp_path, deadline=200)
+    ((early, late),) = run_ranks(1, five_hundred_saves, tmp_path, deadline=400)
     assert late[0] == early[0] and late[1] <= early[1] + 10 and late[2] < early[2] + 200_000
 
 

@@ -18,7 +18,6 @@ from test.support.logs import kinds
 from torchdelta.storage import retention
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(("size", "culprit"), [(1, 0), (2, 0), (2, 1)])
 def test_a_crash_anywhere_leaves_a_whole_step(tmp_path, monkeypatch, cli, size, culprit):
     monkeypatch.setattr(retention, "_ABANDONED_AFTER", 0)

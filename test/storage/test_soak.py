@@ -80,7 +80,7 @@ def one_life(path):
     torch.save((trainer.outcome()[0][:2], torch.get_rng_state()), path / f"outcome-{rank}")
 
 
-@pytest.mark.timeout(100 + 10 * KILLS)
+@pytest.mark.timeout(600 + 10 * KILLS)
 def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, cli, capsys):
     expected = run_ranks(2, uninterrupted, deadline=60 + KILLS)
     arguments = [

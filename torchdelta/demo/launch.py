@@ -18,6 +18,17 @@ from torchdelta.errors import TorchDeltaError
 
 _EXIT_SECONDS = 60
 
+# A third of a rank's start and exit would go on searching torch's modules for garbage.
+# The optimizer imports torch._dynamo in any case.
+_TRAINER = """
+import gc
+gc.disable()
+import torch._dynamo, torchdelta.demo.rank
+gc.freeze()
+gc.enable()
+torchdelta.demo.rank.main()
+"""
+
 
 def reports_of(job: Job) -> Iterator[dict[str, Any]]:
     """Runs the job and yields rank 0's reports. A job that halts is ended with SIGKILL."""
@@ -45,7 +56,7 @@ def _start(job: Job, rank: int, scratch: Path) -> subprocess.Popen[bytes]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     with (scratch / f"{rank}.log").open("wb") as log:
         return subprocess.Popen(
-            [sys.executable, "-m", "torchdelta.demo.rank", *arguments],
+            [sys.executable, "-c", _TRAINER, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if rank == 0 else log,
             stderr=log,

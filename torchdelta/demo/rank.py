@@ -140,5 +140,5 @@ def _report(**fields: Any) -> None:
         print(json.dumps(fields), flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
     run(Job(**json.loads(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -8,17 +8,19 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OLD_TORCHDATA := .venv/torchdata-0.9
 WITH_OLD_TORCHDATA := PYTHONPATH="$(CURDIR)/$(OLD_TORCHDATA)"
 
-.PHONY: demo test test-core test-torchrec test-dataloader2 lint bench tutorials clean
+SUITES := test-core test-torchrec test-dataloader2 test-pipeline
+
+.PHONY: demo test $(SUITES) lint bench tutorials clean
 
 demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-# Side by side, because many tests wait for a timeout or a server and leave their core idle.
+# The small suites take turns beside the large one, because many tests wait and leave a core idle.
 test: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
-	@$(MAKE) --no-print-directory --keep-going --jobs=2 test-core test-torchrec test-dataloader2
+	@$(MAKE) --no-print-directory --keep-going --jobs=2 $(SUITES)
 
 test-core: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
-	$(BIN)/pytest -q -n 2 --ignore test/dataloader2 --ignore test/torchrec
+	$(BIN)/pytest -q -n 2 --ignore test/torchrec --ignore test/dataloader2 --ignore test/pipeline
 
 # Apart, so that the others run as for a user who has never imported TorchRec.
 test-torchrec: .venv/dev .venv/torchrec
@@ -26,6 +28,9 @@ test-torchrec: .venv/dev .venv/torchrec
 
 test-dataloader2: .venv/dev $(OLD_TORCHDATA)
 	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -q test/dataloader2 test/pipeline/test_stage.py
+
+test-pipeline: .venv/dev
+	$(BIN)/pytest -q test/pipeline
 
 lint: .venv/dev
 	$(BIN)/ruff check
@@ -52,6 +57,7 @@ clean:
 
 .venv/base: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
+	$(PIP) pip
 	$(PIP) --editable .
 	touch $@
 

@@ -13,7 +13,7 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}
 os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
 torch.set_num_threads(1)
 # With more ranks than cores, gloo's threads preempt the holder of a lock and then spin on it.
-with suppress(AttributeError, PermissionError):
+with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 pytest.register_assert_rewrite("test.support")
 

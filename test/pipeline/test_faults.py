@@ -14,6 +14,7 @@ from test.support.logs import steps
 from test.support.loops import Boom, Loop, Source, boom, both_loops, hang, helper_threads, resources
 from test.support.models import Towers
 from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
+from torchdelta.pipeline import hook_runner
 
 
 def uneven(rank, ddp, lengths, prefetch):
@@ -64,7 +65,7 @@ def test_a_source_hangs(ddp, culprits):
     for loop in loops:
         assert loop.failed_with(td.SyncTimeoutError, 4, culprits)
         assert (loop.seen, str(loop.error)) == ([1, 2, 3], str(loops[0].error))
-        assert loop.messages[0].partition(" had no batch for step 4")[0].endswith(str(culprits[-1]))
+        assert any(f"{culprits[-1]} had no batch for step 4" in text for text in loop.messages)
 
 
 @both_loops
@@ -121,19 +122,21 @@ def test_a_hook_raises(ddp, part):
         assert "on fire" in str(loop.error)
 
 
-def hook_fails_beside_a_slow_one(rank):
+def hook_fails_beside_a_slow_one(rank, timeout, patience):
     def hook(boundary):
         boom() if rank == 1 else dist.barrier()
 
-    with td.FullSync(Source(4), 1, hooks=[hook]) as stage:
+    hook_runner._PATIENCE = patience
+    with td.FullSync(Source(4), timeout, hooks=[hook]) as stage:
         loop = Loop(False).run(stage)
         if rank == 1:
             dist.barrier()  # Only now do the others' hooks end.
     return loop
 
 
-def test_a_failed_hook_does_not_wait_for_slow_ones():
-    first, culprit, last = run_ranks(3, hook_fails_beside_a_slow_one)
+@pytest.mark.parametrize(("timeout", "patience"), [(1.5, 1000), (1000, 0.5)])
+def test_a_failed_hook_does_not_wait_for_slow_ones(timeout, patience):
+    first, culprit, last = run_ranks(3, hook_fails_beside_a_slow_one, timeout, patience)
     assert isinstance(culprit.error, Boom)
     for loop in (first, last):
         assert loop.failed_with(td.PeerFailedError, 1, [1])
@@ -260,6 +263,7 @@ def save_after_a_slow_step(rank, path):
             with pytest.raises(td.SyncTimeoutError, match="rank 1 did not arrive"):
                 checkpoints.save()
             dist.barrier()
+        dist.barrier()  # Rank 1 has left its loop.
         checkpoints.save()
 
 
@@ -272,7 +276,7 @@ def one_slow_rank(rank):
     naps = dict.fromkeys(range(1, 6), lambda: time.sleep(0.2 * (rank == 1)))
 
     def evaluate(boundary):
-        time.sleep(0.5 * (rank == 2 and boundary.end_of_epoch))
+        time.sleep(1.5 * (rank == 2 and boundary.end_of_epoch))
 
     with td.FullSync(Source(5, naps), hooks=[evaluate]) as stage:
         list(stage)

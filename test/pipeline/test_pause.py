@@ -36,7 +36,7 @@ def test_pause_returns_only_once_no_fetch_is_in_flight():
 def test_a_pause_that_cannot_take_effect_raises_and_leaves_the_stage_running():
     gate = threading.Event()
     source = Source(3, {2: gate.wait})
-    with td.FullSync(source, 0.5) as stage:
+    with td.FullSync(source, 1) as stage:
         iterator = iter(stage)
         next(iterator)
         wait_until(lambda: source.fired, "the fetch to start")
@@ -58,12 +58,12 @@ def test_blocks_nest_and_outlast_resume():
 
 
 def test_another_threads_pause_holds_the_trainer_until_it_ends():
-    with td.FullSync([1, 2], 0.2) as stage, ThreadPoolExecutor() as pool:
+    with td.FullSync([1, 2], 1) as stage, ThreadPoolExecutor() as pool:
         pool.submit(stage.pause).result()
         resumed = threading.Event()
-        threading.Timer(0.6, lambda: (resumed.set(), stage.resume())).start()
+        threading.Timer(1.5, lambda: (resumed.set(), stage.resume())).start()
         assert [(batch, resumed.is_set()) for batch in stage] == [(1, True), (2, True)]
-        assert stage.stats()["paused_seconds"] > 0.5
+        assert stage.stats()["paused_seconds"] > 1
 
 
 def test_shutdown_wakes_a_trainer_that_is_held():

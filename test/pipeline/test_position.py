@@ -227,13 +227,13 @@ def test_a_sources_own_generator_resumes_on_uneven_shards(kind):
 
 class Slow(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return (time.sleep(0.1) or number for number in range(12))
+        return (time.sleep(0.15) or number for number in range(12))
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 def test_finding_the_place_does_not_count_towards_the_timeout(kind):
     state = state_after(kind(Slow(), None), 11)
-    with td.FullSync(kind(Slow(), None), 0.7) as stage:
+    with td.FullSync(kind(Slow(), None), 1.2) as stage:
         stage.load_state_dict(state)
         assert list(stage) == [11]
 

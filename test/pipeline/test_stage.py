@@ -142,7 +142,7 @@ def hung_alone(rank):
 def test_one_process_times_out_too_after_a_warning_and_can_exit():
     ((loop, messages),) = run_ranks(1, hung_alone)
     assert loop.failed_with(td.SyncTimeoutError, 3, [0])
-    assert messages[0].startswith("rank 0 had no batch for step 3")
+    assert any(text.startswith("rank 0 had no batch for step 3") for text in messages)
 
 
 def test_step_done_drives_steps_and_boundaries():

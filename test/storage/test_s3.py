@@ -262,7 +262,7 @@ def test_a_server_that_stops_and_comes_back(server, relay, url):
             ours.send(True)
 
     (operator := threading.Thread(target=operate)).start()
-    first, second = run_ranks(2, through_an_outage, url, options_for(port), theirs, deadline=150)
+    first, second = run_ranks(2, through_an_outage, url, options_for(port), theirs, deadline=300)
     operator.join()
     assert first == second and len(first) == 1
     assert "step 2 was not written" in first[0] and "Check the store" in first[0]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import torchdelta as td
 from test.support.models import Towers, assert_same, digest
-from test.support.ranks import die, free_ports, run_ranks
+from test.support.ranks import DEADLINE, die, free_ports, run_ranks
 from test.support.replica import replica_of
 from test.support.resume import Recipe, Trainer
 from torchdelta.capture import shares
@@ -82,7 +82,7 @@ def one_life(path):
 
 @pytest.mark.timeout(600 + 10 * KILLS)
 def test_a_run_that_is_killed_again_and_again_ends_on_the_same_bits(tmp_path, cli, capsys):
-    expected = run_ranks(2, uninterrupted, deadline=60 + KILLS)
+    expected = run_ranks(2, uninterrupted, deadline=DEADLINE + KILLS)
     arguments = [
         *("--nproc-per-node=2", f"--max-restarts={KILLS}", "--monitor-interval=0.02"),
         *("--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"),

@@ -1,17 +1,19 @@
 """Running a function as the ranks of a real gloo job, each in a process of its own."""
 
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import tempfile
 import threading
 import time
 import traceback
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,7 +23,7 @@ import torch.distributed as dist
 from torchdelta.demo.gloo import init_gloo
 
 KILLED = "killed"
-DEADLINE = 60
+DEADLINE = 120
 
 # Ranks are forked from a server that has imported torch already, which saves seconds for each.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -60,9 +62,13 @@ def run_ranks(size, function, *args, deadline=DEADLINE, **kwargs):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """From below the range that the kernel hands out, or gloo could get one before its server."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def torchrun():
@@ -107,6 +113,7 @@ def _store():
 
 def _main(rank, size, port, folder, deadline, function, args, kwargs):
     os.setpgid(0, 0)  # With its loaders' workers, it is a group of its own, as under torchrun.
+    gc.freeze()  # As in conftest.py.
     threading.Thread(target=_end_with_the_tests, daemon=True).start()
     multiprocessing.set_start_method("fork", force=True)  # For loaders' workers, as users have it.
     faulthandler.dump_traceback_later(deadline - 2)

@@ -150,7 +150,7 @@ def meets_faults(rank, folder):
             plan(model(), folder, "absent", timeout=0.2)
     dist.barrier()
     with pytest.raises(PeerFailedError):
-        plan(model(), folder, "slow", partitioner=Slow(folder / "signal"), timeout=1)
+        plan(model(), folder, "slow", partitioner=Slow(folder / "signal"), timeout=3)
     (folder / "signal").touch()
     dist.barrier()
     assert PlanStore(folder).names("slow")

@@ -9,6 +9,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 import torch.distributed as dist
 from measuring import Results, on_ranks
@@ -32,8 +33,12 @@ def race(rank: int) -> dict[str, float]:
     from torchdata.datapipes.iter import IterableWrapper
 
     theirs = IterableWrapper(range(BATCHES)).fullsync()
-    with td.FullSync(range(BATCHES)) as ours, td.FullSync(range(BATCHES), prefetch=16) as deep:
-        stages = {"theirs": theirs, "ours": ours, "deep": deep}
+    depths = {"ours": None, "deep": 16, "on demand": 0}
+    with ExitStack() as stack:
+        stages = {"theirs": theirs} | {
+            name: stack.enter_context(td.FullSync(range(BATCHES), prefetch=depth))
+            for name, depth in depths.items()
+        }
         rounds = [list(map(seconds_a_batch, stages.values())) for _ in range(ROUNDS)]
     theirs.shutdown()
     return dict(zip(stages, map(statistics.median, zip(*rounds, strict=True)), strict=True))
@@ -43,3 +48,4 @@ if __name__ == "__main__":
     add, (found, _) = Results("stage").add, on_ranks(2, race)
     add("FullSync", found["ours"], "torchdata's", found["theirs"], "µs", at_most=0.25)
     add("FullSync, prefetch=16", found["deep"], "torchdata's", found["theirs"], "µs")
+    add("FullSync, on demand", found["on demand"], "torchdata's", found["theirs"], "µs")

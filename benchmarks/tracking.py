@@ -27,7 +27,7 @@ from training import Trainer
 from workload import BATCH, WIDTH, Workload, ids_of
 
 import torchdelta as td
-from torchdelta.torchrec import tables as torchrec_tables
+from torchdelta.torchrec.kernels import KernelUpdates
 from torchdelta.tracking.listeners import WeakHook
 
 SPENT: Counter[str] = Counter()
@@ -48,14 +48,10 @@ def time_callbacks() -> None:
     for owner, names in (
         (td.DeltaTracker, ["observe", "before_optimizer_step", "after_optimizer_step"]),
         (WeakHook, ["__call__"]),
-        (torchrec_tables, ["_watch_update"]),
+        (KernelUpdates, ["_after_lookup", "_before_update", "_after_update"]),
     ):
         for name in names:
             setattr(owner, name, timed(getattr(owner, name), "ours"))
-    register = torch.Tensor.register_hook
-    torch.Tensor.register_hook = lambda tensor, hook: register(
-        tensor, timed(hook, "ours") if hook.__module__.startswith("torchdelta") else hook
-    )
 
 
 def sharded_tables(workload: Workload, names: list[str]) -> DistributedModelParallel:

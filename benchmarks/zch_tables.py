@@ -17,9 +17,8 @@ from torchdelta.embeddings import ZchEmbedding
 
 def full_table(size: int, eviction: str) -> ZchEmbedding:
     table = ZchEmbedding(size, WIDTH, eviction=eviction)
-    with torch.no_grad():
-        for start in range(size + size // 5, 0, -size // 10):  # The popular ids come last.
-            table(scatter(np.arange(max(start - size // 10, 0), start)))
+    for start in range(size + size // 5, 0, -size // 10):  # The popular ids come last.
+        table(scatter(np.arange(max(start - size // 10, 0), start)))
     return table
 
 

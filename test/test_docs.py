@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torchdelta as td
 from test.support.docs import ROOT, RUN_ELSEWHERE, blocks_of, setting
 from test.support.models import Towers, assert_same, make_batch, make_batches
-from test.support.ranks import run_ranks, wait_until
+from test.support.ranks import run_ranks
 from torchdelta.cli import main
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
@@ -57,10 +57,12 @@ def checkpoints(names, block):
 
 
 def publishing(names, block):
-    exec(block, names := names | {"serving_model": Towers(), "request": make_batch(0)})
+    trainer, replica = block.split("# In the serving process:")
+    exec(trainer, names := names | {"serving_model": Towers(), "request": make_batch(0)})
     names["publisher"].publish(7)
+    exec(replica, names)
     with names["subscriber"] as subscriber:
-        wait_until(lambda: subscriber.step == 7, "the replica")
+        assert subscriber.step == 7
 
 
 def commands(names, block):

@@ -24,7 +24,7 @@ class Direct(Recipe):
         return nodes.ParallelMapper(rows, torch.utils.data.default_collate, num_workers=2)
 
     def stage(self, source, **options):
-        stage = FullSync(source, 30, **options)
+        stage = FullSync(source, 30, prefetch=4, **options)
         return stage, stage
 
     def plain(self, source):

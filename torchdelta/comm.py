@@ -20,6 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torchdelta import interrupts
 from torchdelta.errors import PeerFailedError, SyncTimeoutError, describe, name_ranks
 from torchdelta.link import LEAST_WAIT, Link
 
@@ -68,6 +69,7 @@ def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
     while not is_done():
         if time.monotonic() > deadline:
             return False
+        interrupts.check()
         time.sleep(nap)
         nap = min(nap * 1.5, 0.05)
     return True

@@ -14,7 +14,9 @@ from test.support.models import Towers, assert_same, make_batch, train_step
 from test.support.ranks import logged, run_ranks, wait_until
 from test.support.runs import Publishing, Run
 from test.support.streaming import FILE_BYTES, SlowCopy, copy_threads
+from test.support.writes import scans
 from torchdelta.capture import shares
+from torchdelta.storage import blocks
 from torchdelta.storage.log import COPY, VersionLog
 
 
@@ -176,3 +178,54 @@ def test_closing_stops_the_copy_and_deletes_its_files(tmp_path, monkeypatch):
         wait_until(lambda: rebase._cancelled, "the copy to be cancelled")
     closing.join(30)
     assert len(rebase.files) == 3 and not copy_threads() and not list(tmp_path.glob(f"*/*-{COPY}*"))
+
+
+def swapped_while_copied(rank, root):
+    """Other weights are in the model whenever the copy may write, and at no boundary."""
+    shares.FILE_BYTES, blocks.BLOCK_BYTES = FILE_BYTES, FILE_BYTES
+    run = Run(root / "saved")
+    publisher = td.DeltaPublish(root / "served", run.tracker, every=1, dtype="int8")
+    subscriber = td.Subscriber(root / "served", replica := Towers())
+    with pytest.MonkeyPatch.context() as patch, SlowCopy(patch) as copy:
+        for _ in range(24):
+            run.train(size=60).save(), publisher.publish(run.step), publisher.wait()
+            subscriber.poll()
+            assert_same(td.load_state_dict(root / "served"), replica.state_dict())
+            if run.step > 3 or copy_threads():
+                trained = run.model.users.weight.detach().clone()
+                run.model.users.weight.data.mul_(0.5)
+                copy.allow(6)
+                run.model.users.weight.data.copy_(trained)
+            if dist.is_initialized():
+                dist.barrier()
+    run.checkpoints.close(), publisher.close()
+    Run(run.path).assert_restores(run.saved)
+    assert len(foundations(run.path)) > 1 and len(foundations(root / "served")) > 1
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_averaged_weights_that_are_swapped_in_and_out_get_into_no_base(tmp_path, size):
+    run_ranks(size, swapped_while_copied, tmp_path)
+
+
+def test_a_copy_is_no_reason_to_compare_rows(tmp_path, monkeypatch):
+    run = Publishing(tmp_path, dtype="int8")
+    with SlowCopy(monkeypatch) as copy, scans() as made:
+        start_a_copy(run)
+        copy.allow(2)
+        run.model.users.weight.data[5] += 1
+        run.tracker.mark("users", [5])
+        finish_the_copy(run.advance(size=60), copy)
+    assert not made and kinds(tmp_path)[-1] == "base"
+
+
+def test_a_damaged_chain_of_compared_tables_is_followed_by_a_whole_base(tmp_path):
+    run = Run(tmp_path, Towers().share_memory()).train_and_save(1)
+    next(tmp_path.glob("*/*-tables0*")).unlink()
+    with logged() as messages:
+        while kinds(tmp_path).count("base") == 1:
+            assert run.train_and_save(1, size=60).step < 30
+            wait_until(lambda: not copy_threads(), "the copy to end")
+    run.checkpoints.close()
+    assert "is missing" in messages[0]
+    Run(tmp_path).assert_restores({run.step: run.saved[run.step]})

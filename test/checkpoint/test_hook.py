@@ -275,3 +275,11 @@ def test_a_spent_sparse_gradient_comes_back_in_memory_of_its_own(tmp_path):
     run.model.zero_grad(set_to_none=False)
     run.save().restore().model(make_batch(2)).backward()
     assert_same(run.state(), run.saved[1])
+
+
+@pytest.mark.parametrize("path", ["file", "file/ckpt", "link", "link/ckpt"])
+def test_a_path_that_can_hold_no_checkpoints_is_no_fresh_start(tmp_path, path):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(td.CheckpointError, match="not a directory"):
+        Run(tmp_path / path).restore()

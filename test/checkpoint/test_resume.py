@@ -91,7 +91,7 @@ class StatefulWorkers(Stateful):
     [
         (OwnGenerator(every=4), 2),
         (Workers(every=4), 1),
-        (DrawsAsItGoes(every=4, prefetch=0), 1),
+        (DrawsAsItGoes(every=4, prefetch=None), 1),
         (Stateful(every=4), 1),
         (Stateful(every=4), 3),
         (StatefulWorkers(every=4), 1),

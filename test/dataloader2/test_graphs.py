@@ -105,7 +105,7 @@ def test_equal_seeds_give_equal_orders_and_the_same_as_upstream(service):
 
 def limited(rank, service, path):
     checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(Towers(rows=10)), every=100)
-    stage = graph(24).delta_sync(30, hooks=[checkpoints])
+    stage = graph(24).delta_sync(30, hooks=[checkpoints], prefetch=4)
     with stage, DataLoader2(stage, reading_service=SERVICES[service]()) as loader:
         iterator = iter(loader)
         iterator.limit(5)
@@ -131,7 +131,7 @@ def test_limit_pause_and_resume_lose_nothing(tmp_path, service):
 
 
 def break_and_start_again(rank, service):
-    stage = graph(40).delta_sync(30)
+    stage = graph(40).delta_sync(30, prefetch=4)
     with stage, DataLoader2(stage, reading_service=SERVICES[service]()) as loader:
         for _ in range(5):
             next(iter(loader))

@@ -241,17 +241,18 @@ def run_with_a_stuck_step(rank, stage):
     return Loop(False).run(stage, lambda n: (rank, n) == (1, 3) and dist.barrier())
 
 
-def slow_step(rank):
-    with td.FullSync(Source(20), 1) as stage:
+def slow_step(rank, prefetch):
+    with td.FullSync(Source(20), 1, prefetch=prefetch) as stage:
         loop = run_with_a_stuck_step(rank, stage)
         if rank == 0:
             dist.barrier()
     return loop
 
 
-def test_a_slow_training_step_is_not_blamed_on_the_data():
-    for loop in run_ranks(2, slow_step):
-        assert loop.failed_with(td.SyncTimeoutError, 8, [1])
+@pytest.mark.parametrize(("prefetch", "step"), [(4, 8), (None, 4)])
+def test_a_slow_training_step_is_not_blamed_on_the_data(prefetch, step):
+    for loop in run_ranks(2, slow_step, prefetch):
+        assert loop.failed_with(td.SyncTimeoutError, step, [1])
         assert "had not got past step 3" in str(loop.error)
 
 

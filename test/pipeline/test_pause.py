@@ -19,7 +19,7 @@ from test.support.ranks import run_ranks, wait_until
 def test_pause_returns_only_once_no_fetch_is_in_flight():
     gate = threading.Event()
     source = Source(6, {2: gate.wait})
-    with td.FullSync(source) as stage, ThreadPoolExecutor() as pool:
+    with td.FullSync(source, prefetch=4) as stage, ThreadPoolExecutor() as pool:
         iterator = iter(stage)
         seen = [next(iterator)]
         wait_until(lambda: source.fired, "the fetch to start")
@@ -36,7 +36,7 @@ def test_pause_returns_only_once_no_fetch_is_in_flight():
 def test_a_pause_that_cannot_take_effect_raises_and_leaves_the_stage_running():
     gate = threading.Event()
     source = Source(3, {2: gate.wait})
-    with td.FullSync(source, 1) as stage:
+    with td.FullSync(source, 1, prefetch=4) as stage:
         iterator = iter(stage)
         next(iterator)
         wait_until(lambda: source.fired, "the fetch to start")
@@ -108,7 +108,7 @@ def test_a_checkpoint_never_waits_for_a_fetch(tmp_path):
     gate = threading.Event()
     source = Source(3, {2: gate.wait})
     checkpoints = td.DeltaCheckpointing(tmp_path, td.DeltaTracker(Towers()), every=100)
-    with td.FullSync(source, 5, hooks=[checkpoints]) as stage:
+    with td.FullSync(source, 5, hooks=[checkpoints], prefetch=4) as stage:
         iterator = iter(stage)
         next(iterator)
         wait_until(lambda: source.fired, "the fetch to start")
@@ -208,7 +208,7 @@ def pause_beside_a_hung_fetch(rank):
             with stage.paused():
                 time.sleep(1.5)
 
-    with contextlib.suppress(td.SyncTimeoutError), td.FullSync(source, 1) as stage:
+    with contextlib.suppress(td.SyncTimeoutError), td.FullSync(source, 1, prefetch=4) as stage:
         raise loop.run(stage, pause_at_two).error
     return loop
 

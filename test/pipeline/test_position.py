@@ -99,7 +99,7 @@ def resumed(source, state):
 
 def test_the_position_is_not_that_of_the_prefetch():
     source = Source(9)
-    with td.FullSync(source) as stage:
+    with td.FullSync(source, prefetch=4) as stage:
         iterator = iter(stage)
         next(iterator)
         wait_until(lambda: source.fetched == 5, "the prefetch")
@@ -171,15 +171,18 @@ def test_a_state_of_another_kind_or_a_newer_format_is_refused():
         resumed([1], {**state_after([1], 1), "format": 99})
 
 
+@pytest.mark.parametrize("prefetch", [None, 4])
 @pytest.mark.parametrize("taken", [3, 4])
-def test_a_break_leaves_the_loaders_generator_as_a_plain_loop_does(taken):
+def test_a_break_leaves_the_loaders_generator_as_a_plain_loop_does(taken, prefetch):
     def orders(wrap):
         generator = torch.Generator().manual_seed(0)
         batches = wrap(DataLoader(range(4), None, shuffle=True, generator=generator))
         slowly = ((time.sleep(0.02), batch)[1] for batch in itertools.islice(batches, taken))
         return [list(slowly), list(batches)]
 
-    assert orders(td.FullSync) == orders(lambda loader: loader)
+    assert orders(lambda loader: td.FullSync(loader, prefetch=prefetch)) == orders(
+        lambda loader: loader
+    )
 
 
 def test_a_resumed_end_of_epoch_is_no_empty_shard():
@@ -202,12 +205,12 @@ class Drawing(torch.utils.data.Dataset):
         return index, torch.rand((), generator=self.generator).item()
 
 
-def with_generators(rank, kind):
+def with_generators(rank, kind, prefetch):
     def train(state):
         generator, seen, saves = torch.Generator().manual_seed(rank), [], []
         loader = kind(Drawing(4 + rank, generator), None, shuffle=True, generator=generator)
         hooks = [lambda _: saves.append((stage.state_dict(), len(seen)))]
-        with td.FullSync(loader, hooks=hooks) as stage:
+        with td.FullSync(loader, hooks=hooks, prefetch=prefetch) as stage:
             if state:
                 stage.load_state_dict(state)
             for _ in range(stage.epoch, 3):
@@ -221,8 +224,9 @@ def with_generators(rank, kind):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_sources_own_generator_resumes_on_uneven_shards(kind):
-    run_ranks(2, with_generators, kind)
+@pytest.mark.parametrize("prefetch", [None, 4])
+def test_a_sources_own_generator_resumes_on_uneven_shards(kind, prefetch):
+    run_ranks(2, with_generators, kind, prefetch)
 
 
 class Slow(torch.utils.data.IterableDataset):

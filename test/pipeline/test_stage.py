@@ -212,12 +212,17 @@ class Noise:
 
 @pytest.mark.parametrize(
     ("source", "prefetch", "warnings"),
-    [(Noise(), 4, 1), (Noise(), 0, 0), (DataLoader(range(9), shuffle=True), 4, 0)],
+    [
+        (Noise(), 4, 1),
+        (Noise(), 0, 0),
+        (Noise(), None, 0),
+        (DataLoader(range(9), shuffle=True), 4, 0),
+    ],
 )
 def test_a_race_for_the_global_rng_is_warned_of(source, prefetch, warnings):
     with logged() as messages, td.FullSync(source, prefetch=prefetch) as stage:
         list(stage), list(stage)
-    assert sum("prefetch=0" in message for message in messages) == warnings
+    assert sum("leave `prefetch` out" in message for message in messages) == warnings
 
 
 @pytest.mark.parametrize(

@@ -348,3 +348,28 @@ def test_bad_arguments_are_refused(tmp_path):
     for interval in (0, -1, float("nan"), "1", True):
         with pytest.raises(ValueError, match="`interval` must be"):
             td.Subscriber(tmp_path, Towers()).follow(interval)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_read_waits_for_the_first_version(tmp_path, follows):
+    run = Publishing(tmp_path)
+    with td.Subscriber(tmp_path, Towers()) as subscriber:
+        if follows:
+            subscriber.follow()
+        with pytest.raises(td.CheckpointError, match=re.escape(f"no version of {tmp_path}")):
+            subscriber.read(timeout=0.05).__enter__()
+        (trainer := threading.Timer(0.05, run.advance)).start()
+        with subscriber.read():
+            assert subscriber.step == 1
+        trainer.join()
+        run.assert_served(subscriber)
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_a_read_does_not_wait_for_a_version_of_another_model(tmp_path, follows):
+    Publishing(tmp_path).advance()
+    with td.Subscriber(tmp_path, Towers(rows=5)) as subscriber:
+        if follows:
+            subscriber.follow()
+        with pytest.raises(td.CheckpointError, match="does not fit"):
+            subscriber.read(timeout=3600).__enter__()

@@ -270,8 +270,10 @@ def test_a_server_that_stops_and_comes_back(server, relay, url):
 
 
 def test_a_bucket_that_does_not_exist(server):
-    with pytest.raises(td.CheckpointError, match=r"cannot write to s3://No_Bucket/log"):
-        Run("s3://No_Bucket/log", storage_options={**server.options, "retry_seconds": 0}).save()
+    for url, call in itertools.product(["s3://absent", "s3://absent/log"], [Run.save, Run.restore]):
+        with pytest.raises(td.CheckpointError, match="bucket 'absent' does not exist"):
+            call(Run(url, storage_options={**server.options, "retry_seconds": 0}))
+    assert Run(server.new_url(), storage_options=server.options).restore().step is None
 
 
 @pytest.mark.parametrize("place", ["memory://{name}", "dir://log::file://{path}"])

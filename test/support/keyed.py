@@ -62,10 +62,9 @@ def mixed_batch(seed, size=8):
 
 def fill(model):
     """Fills the tables as a long run would have: new ids then evict, and deltas are small."""
-    with torch.no_grad():
-        for ids in EVERY_ID[-400:].split(16):
-            model.zch({"users": ids, "tags": ids[None]})
-        model.items(EVERY_ID[-1000:])
+    for ids in EVERY_ID[-400:].split(16):
+        model.zch({"users": ids, "tags": ids[None]})
+    model.items(EVERY_ID[-1000:])
     return model
 
 

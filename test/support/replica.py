@@ -51,10 +51,11 @@ def _serve(path, pipe):
     seen, done = set(), threading.Event()
 
     def look():
+        if subscriber.step is None:
+            return None  # `read` would wait.
         with subscriber.read() as model:
             serving = subscriber.step, digest(model.state_dict())
-        if serving[0] is not None:
-            seen.add(serving)
+        seen.add(serving)
         return serving
 
     def keep_looking():

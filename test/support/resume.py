@@ -35,7 +35,7 @@ class Recipe:
     steps: int = 6  # In each epoch.
     every: int = 2
     accumulate: int = 1
-    prefetch: int = 4
+    prefetch: int | None = 4
     warm_up: bool = False  # A throwaway backward, instead of `find_unused_parameters`.
 
     def model(self):

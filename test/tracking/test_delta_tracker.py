@@ -84,15 +84,16 @@ def test_a_write_from_outside_dirties_the_table(write, then_steps):
     assert len(listed(tracker)["users"]) == ROWS
 
 
-def test_audit_finds_an_edit_through_data_unless_it_is_marked():
+def test_audit_finds_a_row_that_a_mark_left_out():
     model, _, tracker = tracked(audit=True)
     model.users.weight.data[7] += 1
     tracker.mark("users", [7])
     tracker.clear()
-    model.users.weight.data[9] += 1
+    model.users.weight.data[[7, 9]] += 1
+    tracker.mark("users", [7])
     with pytest.raises(td.TrackingError, match=r"'users'.*\[9\].*tracker\.mark"):
         tracker.take("default")
-    assert listed(tracker)["users"] == [9]
+    assert listed(tracker)["users"] == [7, 9]
 
 
 @pytest.mark.parametrize(

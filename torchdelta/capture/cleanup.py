@@ -6,8 +6,11 @@ import logging
 import threading
 from contextlib import suppress
 
+from torchdelta import interrupts
 from torchdelta.errors import describe
+from torchdelta.storage.finite import newest_finite
 from torchdelta.storage.log import COMPACT, VersionLog
+from torchdelta.storage.manifest import MODEL, Manifest
 from torchdelta.storage.retention import Foothold, Retention, has_label
 
 logger = logging.getLogger("torchdelta")
@@ -24,14 +27,13 @@ class Cleanup:
     def __init__(self, log: VersionLog, writer: str, keep: int | None) -> None:
         self._log, self._writer, self._keep = log, writer, keep
         self._retention, self._changed = Retention(log), threading.Condition()
-        self._commits: list[tuple[Foothold, str]] = []
-        self._is_running = False
+        self._commits: list[tuple[Foothold, Manifest]] = []
+        self._is_running = self._has_diverged = False
         self._thread: threading.Thread | None = None
 
-    def after(self, foothold: Foothold, id: str, timeout: float) -> None:
-        """`id` is that of the version just committed."""
+    def after(self, foothold: Foothold, committed: Manifest, timeout: float) -> None:
         with self._changed:
-            self._commits.append((foothold, id))
+            self._commits.append((foothold, committed))
             if not self._is_running:
                 thread = threading.Thread(target=self._run, name="torchdelta-cleanup", daemon=False)
                 with suppress(RuntimeError):  # No thread starts while the interpreter exits.
@@ -43,7 +45,7 @@ class Cleanup:
     def finish(self, timeout: float) -> bool:
         """Whether it did in time."""
         if thread := self._thread:
-            thread.join(timeout)
+            interrupts.join(thread, timeout)
         return not self._is_running
 
     def _run(self) -> None:
@@ -53,20 +55,37 @@ class Cleanup:
             except Exception as error:
                 logger.warning("Old files in %s were not deleted: %s", self._log, describe(error))
 
-    def _take(self) -> list[tuple[Foothold, str]]:
+    def _take(self) -> list[tuple[Foothold, Manifest]]:
         with self._changed:
             commits, self._commits = self._commits, []
             self._is_running = bool(commits)
             self._changed.notify_all()
         return commits
 
-    def _clean_up(self, commits: list[tuple[Foothold, str]]) -> None:
-        for (number, _), id in commits:
+    def _clean_up(self, commits: list[tuple[Foothold, Manifest]]) -> None:
+        for _, manifest in commits:
+            number, id = manifest.key
             # What a crashed writer left under this number can no longer be committed.
             others = (path for path in self._log.our_files(number) if id not in path)
             self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
+            if manifest.non_finite and not self._has_diverged:
+                self._warn_of_divergence(manifest)
+            self._has_diverged = bool(manifest.non_finite)
         if self._keep is not None:
             garbage = self._retention.find(self._keep, writer=commits[-1][0])
             if garbage.files:
                 self._log.check_claim(self._writer)  # Another may have gone back to one of them.
             self._retention.delete(garbage)
+
+    def _warn_of_divergence(self, manifest: Manifest) -> None:
+        name = min(manifest.non_finite or ()).removeprefix(MODEL)
+        way_back = "No earlier version is finite either."
+        if good := newest_finite(self._log):
+            way_back = (
+                f"Step {good.step} is the last finite one, and is kept: to go back to it, pass "
+                f"`step={good.step}` to `restore`."
+            )
+        logger.warning(
+            "Step %d in %s has NaN or infinite weights, in %r. %s",
+            *(manifest.step, self._log, name, way_back),
+        )

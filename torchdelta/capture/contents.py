@@ -95,15 +95,18 @@ class Contents:
         return itertools.chain(drafts, *keyed)
 
     def copy_patched(self, label: str) -> Iterator[Draft]:
-        """The patched tensors in full, as views of the live ones."""
+        """The patched tensors in full, as views of the live ones. Keyed ones are left out."""
+        files = enumerate(split_into_files(self._patched))
+        return (gather(f"{label}{number}", units, None) for number, units in files)
+
+    def copy_keyed(self, label: str) -> Iterator[Draft]:
+        """The patched keyed tables in full, as they are now."""
         snapshots = [
             gather_records(f"{label}_keyed{index}", name, entry, None)
             for index, (name, entry, ids) in enumerate(self._keyed)
             if ids is not None
         ]
-        files = enumerate(split_into_files(self._patched))
-        copies = (gather(f"{label}{number}", units, None) for number, units in files)
-        return itertools.chain(copies, *snapshots)
+        return itertools.chain(*snapshots)
 
     def _add_whole(self, name: str, entry: Entry, kind: str) -> None:
         self.whole.add(name)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from torchdelta.errors import CheckpointError
+from torchdelta.storage.finite import is_finite
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import File, Manifest, Piece
+from torchdelta.storage.manifest import File, Manifest, Piece, is_of_model
 
 
 class Draft(NamedTuple):
@@ -17,25 +18,22 @@ class Draft(NamedTuple):
     entries: dict[str, torch.Tensor]
     pieces: tuple[Piece, ...] = ()
     is_state: bool = False
+    is_encoded: bool = False
+
+    def non_finite(self) -> set[str]:
+        """The parameters of which it has a NaN or an infinity."""
+        pieces = (piece for piece in self.pieces if is_of_model(piece.tensor))
+        return {piece.tensor for piece in pieces if not is_finite(self.entries[piece.key])}
 
     def write(self, log: VersionLog, manifest: Manifest, rank: int, *, only_finite: bool) -> File:
         entries = dict(self.entries)
-        for piece in self.pieces:
+        for piece in () if self.is_encoded else self.pieces:
             parts = manifest.codec(piece.tensor).encode(entries.pop(piece.key))
-            if only_finite and not all(map(_is_finite, parts.values())):
+            if only_finite and not all(map(is_finite, parts.values())):
                 raise _not_finite(piece.tensor, manifest)
             entries.update({piece.key + suffix: part for suffix, part in parts.items()})
         file = log.write(manifest.number, manifest.id, rank, self.label, entries)
         return replace(file, pieces=self.pieces, state_of=rank if self.is_state else None)
-
-
-def _is_finite(values: torch.Tensor) -> bool:
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    if not values.is_floating_point() or not values.numel():
-        return True
-    # The extremes show any NaN or infinity, and take no temporary of the tensor's size.
-    extremes = torch.aminmax(values if values.itemsize > 1 else values.float())
-    return bool(extremes.min.isfinite() and extremes.max.isfinite())
 
 
 def _not_finite(tensor: str, manifest: Manifest) -> CheckpointError:

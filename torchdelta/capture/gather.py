@@ -18,6 +18,7 @@ from torchdelta.storage.chain import STATE_ENTRY
 from torchdelta.storage.manifest import Piece
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
 from torchdelta.storage.tensors import Spec, checked_spec
+from torchdelta.writes import account_for
 
 
 class _Copy(NamedTuple):
@@ -57,6 +58,8 @@ def gather(label: str, units: Sequence[Unit], arena: Arena | None) -> Draft:
                 if arena is not None:
                     copies.append(_Copy(values, None, arena.allocate(values.shape, values.dtype)))
                     values = copies[-1].target
+                else:
+                    account_for([values])
             entry = f"{name}@{index}" if name in entries else None
             pieces.append(Piece(name, offset, tuple(values.shape), ids_entry, entry, span))
             entries[pieces[-1].key] = values

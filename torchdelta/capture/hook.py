@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
+from torchdelta import interrupts
 from torchdelta.arguments import optional_keep, whole_number
 from torchdelta.capture.recorder import Recorder
 from torchdelta.capture.schedule import Schedule
@@ -51,6 +52,7 @@ class VersionHook(Hook):
     def attach(self, stage: Stage) -> None:
         self._stage, self._closed, self._rewinds = stage, False, 0
         self._schedule.done(None)
+        self._recorder.rejoin_tracker()
 
     def due(self, boundary: Boundary) -> bool:
         if self._stage and self._rewinds != controller_of(self._stage).rewinds:
@@ -63,25 +65,32 @@ class VersionHook(Hook):
         Raises CheckpointError on all of them if the last write failed. Its rows stay dirty, and
         the next boundary writes them.
         """
-        self._settle()
-        with self._clocks_stopped():
-            if trouble := self._recorder.finish_cleanup():  # Only the hub's, so it is not raised.
-                logger.warning("%s", trouble)
+        with interrupts.deferred():
+            self._settle()
+            with self._clocks_stopped():
+                trouble = self._recorder.finish_cleanup()
+        if trouble:  # Only the hub's, so it is not raised.
+            logger.warning("%s", trouble)
 
     def close(self) -> None:
-        """Waits as `wait` does, and lets go of the connections. Later versions block to the end."""
-        self._closed = True
-        try:
-            self.wait()
-        finally:
-            self._recorder.cancel_rebase()
-            self._hang_up()
+        """Waits as `wait` does, and lets go of the connections and the tracker.
+
+        A later version blocks until it is written, and has whole any table trained since the close.
+        """
+        with interrupts.deferred():
+            self._closed = True
+            try:
+                self.wait()
+            finally:
+                self._recorder.cancel_rebase()
+                self._hang_up()
+                self._recorder.leave_tracker()
 
     def _settle(self, *, borrowed: bool = False) -> None:
         try:
             with self._clocks_stopped():
                 self._recorder.settle(borrowed=borrowed)
-        except Exception:
+        except BaseException:
             self._overdue = True
             self._stored(None)
             raise
@@ -115,7 +124,7 @@ class VersionHook(Hook):
 
     @contextmanager
     def _together(self, topic: str) -> Iterator[Meeting]:
-        """A meeting of all ranks, with the model at rest."""
+        """A meeting of all ranks, with the model at rest. The caller defers interrupts."""
         controller = self._stage and controller_of(self._stage)
         if controller and not controller.crew.is_known_over:
             with controller.at_rest(), controller.crew.meeting(topic) as meeting:

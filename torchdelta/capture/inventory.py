@@ -11,13 +11,25 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdelta.optimizer_steps import parameters_of
-from torchdelta.storage.tensors import DTYPE_CODES, Shard, Spec, blank
+from torchdelta.storage.blocks import row_blocks
+from torchdelta.storage.finite import is_finite
+from torchdelta.storage.manifest import MODEL
+from torchdelta.storage.tensors import Shard, Spec, blank, is_storable
 from torchdelta.tables import RecordTable, RowTable, find_tables, plain_name
-from torchdelta.tables.optimizers import apart_from_wrappers, working_optimizers, wrappers
+from torchdelta.tables.optimizers import (
+    is_partitioned,
+    local_optimizer,
+    state_dict_of,
+    state_of,
+    with_wrapped,
+    working_optimizers,
+    wrappers,
+)
 from torchdelta.tables.placement import is_distributed, is_dtensor, placement_of
 from torchdelta.tables.registry import torchrec_support
+from torchdelta.writes import account_for
 
-MODEL, PLANNED, PLAN, RECORDS = "model/", "optimizer/", "plan/", "records"
+PLANNED, PLAN, RECORDS = "optimizer/", "plan/", "records"
 
 
 @dataclass(frozen=True)
@@ -39,12 +51,23 @@ class Entry:
     records: RecordTable | None = None
     constant: bool = False
 
+    def __post_init__(self) -> None:
+        if self.tables and not self.records:
+            account_for([self.handle, *(shard.tensor for shard in self.shards)])
+
     @classmethod
     def of(cls, tensor: torch.Tensor, tables: Mapping[str, RowTable]) -> Entry:
         if is_distributed(tensor):
             return cls(*placement_of(tensor), tensor)
         place = next(iter(tables.values())).place if tables else placement_of
         return cls(*place(tensor), tensor.detach(), tuple(tables))
+
+    def is_finite(self) -> bool:
+        """Reads this rank's live values, as far as the first NaN or infinity."""
+        if self.records:
+            return all(is_finite(records) for _, records in self.records.snapshot())
+        tensors = [torch.atleast_1d(shard.tensor) for shard in self.shards]
+        return all(is_finite(t[slice(*rows)]) for t in tensors for rows in row_blocks(Spec.of(t)))
 
 
 class Inventory:
@@ -87,7 +110,9 @@ class Inventory:
         for table in tables.values():
             if table.is_sharded and (rows := table.blank_rows(spec)) is not None:
                 return replace(Entry.of(rows, tables), spec=spec)
-        return Entry.of(blank(spec), {})
+        entry = Entry.of(blank(spec), {})
+        account_for([entry.handle, *(shard.tensor for shard in entry.shards)])
+        return entry
 
     def _add_tables(self, for_serving: bool) -> tuple[dict[str, torch.Tensor], list[Any]]:
         stand_ins, orders = dict[str, torch.Tensor](), []
@@ -118,7 +143,7 @@ class Inventory:
             if id(value) in self._keys:  # Tied.
                 value = self.entries[MODEL + self._keys[id(value)]].handle
             elif is_distributed(value) or (
-                (tables or isinstance(value, nn.Parameter)) and _is_plain(value)
+                (tables or isinstance(value, nn.Parameter)) and is_storable(value)
             ):
                 self._keys[id(value)], self._by_key[key] = key, value
                 for table in tables.values():
@@ -148,24 +173,26 @@ class Inventory:
     def _optimizer_state(self, prefix: str, optimizer: Optimizer) -> dict[str, Any]:
         members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
         names = [self._keys.get(id(p), f"#{index}") for index, (p, _) in enumerate(members)]
-        with apart_from_wrappers(optimizer):
-            saved = optimizer.state_dict()
-        saved = {**saved, "state": dict(saved.get("state", {}))}
-        kind, loose = type(optimizer).__name__, {}
+        saved, local = state_dict_of(optimizer), local_optimizer(optimizer)
+        kind, loose = type(optimizer).__name__, dict[str, torch.Tensor]()
+        kind += "" if local is optimizer else f"({type(local).__name__})"
+        record = {"kind": kind, "names": names, "loose": loose}
+        if not (isinstance(saved, dict) and isinstance(saved.get("state"), dict)):
+            record["opaque"], saved = saved, {"state": {}}
+        saved = {**saved, "state": dict(saved["state"])}
         for index, (name, (parameter, group)) in enumerate(zip(names, members, strict=True)):
-            if id(parameter) not in self._keys and _is_plain(parameter):
+            if id(parameter) not in self._keys and is_storable(parameter):
                 loose[name] = self._add(prefix + name, parameter, {})  # Nothing else stores it.
             if name in self.planned:
                 moments = saved["state"].pop(index, {})
                 if len(parameter) and not self.planned[name].is_fused:
                     self._rule(name, kind, group, moments)
             elif isinstance(moments := saved["state"].get(index), dict):
-                tables = self._owners.get(id(parameter), {})
                 saved["state"][index] = {
-                    key: self._moment(f"{prefix}{name}/{key}", value, tables)
+                    key: self._moment(f"{prefix}{name}/{key}", value, optimizer, parameter)
                     for key, value in moments.items()
                 }
-        return {"kind": kind, "names": names, "loose": loose, "saved": saved}
+        return record | {"saved": saved}
 
     def _rule(
         self, key: str, kind: str, group: Mapping[str, Any], state: Mapping[str, Any]
@@ -181,11 +208,17 @@ class Inventory:
             self.rules[key] = rule
         return rule
 
-    def _moment(self, name: str, value: Any, tables: dict[str, RowTable]) -> Any:
-        is_dense = isinstance(value, torch.Tensor) and value.dim() and _is_plain(value)
-        if not (is_dense or is_distributed(value)):
+    def _moment(self, name: str, value: Any, optimizer: Optimizer, parameter: torch.Tensor) -> Any:
+        is_array = isinstance(value, torch.Tensor) and is_storable(value) and value.dim()
+        if not (is_array or is_distributed(value)):
             return value
-        return self._add(name, value, {n: t for n, t in tables.items() if t.has_rows(value)})
+        tables = {n: t for n, t in self._owners.get(id(parameter), {}).items() if t.has_rows(value)}
+        # A tracker watches only the live state, and a wrapper's state dict may have more.
+        live = (v for each in with_wrapped([optimizer]) for v in state_of(each, parameter).values())
+        self._add(name, value, tables if tables and any(value is v for v in live) else {})
+        if is_partitioned(optimizer):
+            self.entries[name] = replace(self.entries[name], replicated=False)
+        return self.entries[name].handle
 
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
         self.entries[name] = Entry.of(tensor, tables)
@@ -205,9 +238,3 @@ def _wrapper_slots(optimizers: Sequence[Optimizer]) -> list[tuple[str, Optimizer
             if id(slot) not in grouped and any(slot is held for held in vars(wrapper).values()):
                 slots[id(slot)] = key, wrapper, slot
     return list(slots.values())
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_meta:
-        return False
-    return tensor.dtype in DTYPE_CODES and type(tensor.detach()) is torch.Tensor

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchdelta.capture.inventory import MODEL, Entry, Inventory
+from torchdelta import interrupts
+from torchdelta.capture.inventory import Entry, Inventory
+from torchdelta.capture.module_state import (
+    BuiltBuffers,
+    Modules,
+    can_copy_into,
+    replace_buffer,
+    reshape,
+    spec_of,
+)
 from torchdelta.errors import Misfit, describe
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.tensors import Shard, Spec, blank
+from torchdelta.storage.layouts import COMPRESSED
+from torchdelta.storage.manifest import MODEL, is_of_model
+from torchdelta.storage.tensors import Shard, blank, is_dense
 from torchdelta.tables import SlotTable, plain_name
 
 _MODULE_STATE = "_extra_state"
-
-
-def is_of_model(name: str) -> bool:
-    return name.startswith(MODEL)
 
 
 class ModelLoad:
@@ -30,20 +38,15 @@ class ModelLoad:
     """
 
     def __init__(self, chain: Chain, inventory: Inventory) -> None:
-        self._chain, self._model, self._direct = chain, inventory.model, inventory.direct
-        self._tables, live = inventory.tables, inventory.state["model"]
-        by_handle = {id(entry.handle): entry for entry in inventory.entries.values()}
-        entries = {
-            key: by_handle.get(id(value)) or Entry.of(value, {})
-            for key, value in live.items()
-            if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
-        }
-        shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
-        stored = chain.state(shapes, "model", "tables")
+        self.inventory, self._chain = inventory, chain
+        self._modules, live = Modules(inventory.model), inventory.state["model"]
+        entries, stored = _entries_by_key(inventory), _stored_shapes(chain)
         self._sinks = {name: e.records for name, e in inventory.entries.items() if e.records}
         faults = [
             *_layout_faults(stored["tables"], inventory),
-            *self._faults(stored["model"], live, entries),
+            *name_faults("the model", stored["model"], live),
+            *_tensor_faults(stored["model"], live, entries).values(),
+            *self._tie_faults(live),
             *name_faults("the model", chain.manifest.keyed, self._sinks),
         ]
         refuse_misfit(chain, faults, "Build the model as it was when that step was written.")
@@ -53,30 +56,48 @@ class ModelLoad:
         self._state = chain.state(handles, "model")["model"]
         # Those of them that differed between the ranks are in each rank's own state.
         self._copies = [
-            (entries[key], self._state[key]) for key in self._direct if MODEL + key not in names
+            (entries[key], self._state[key]) for key in inventory.direct if MODEL + key not in names
         ]
         layouts = inventory.state["tables"]
         self.relaid = {name for name in layouts if stored["tables"].get(name) != layouts[name]}
 
-    def load_module_state(self) -> Callable[[], None]:
-        """Loads what modules keep by `set_extra_state`, which alone may refuse. Returns an undo."""
-        with ExitStack() as undo:
-            for name, module in self._model.named_modules():
-                key = plain_name(self._model, f"{name}.{_MODULE_STATE}".lstrip("."))
-                if key in self._state:
-                    earlier = copy.deepcopy(module.get_extra_state())
-                    undo.callback(module.set_extra_state, earlier)
-                    try:
-                        module.set_extra_state(self._state[key])
-                    except Exception as error:
-                        fault = f"{key} was refused ({describe(error)})"
-                        refuse_misfit(self._chain, [fault], "Build that module as it was.")
-            return undo.pop_all().close
+    @classmethod
+    def reshaping(
+        cls, chain: Chain, inventory: Callable[[], Inventory], built: BuiltBuffers, undo: ExitStack
+    ) -> ModelLoad:
+        """The same, after any tensors whose size the model does not know yet are given theirs.
+
+        That changes the model, and `undo` gets what puts it back.
+        """
+        live = inventory()
+        with suppress(Misfit):
+            return cls(chain, live)
+        stored, state, modules = _stored_shapes(chain), live.state["model"], Modules(live.model)
+        unlike = stored["model"].keys() ^ state.keys()
+        unlike |= _tensor_faults(stored["model"], state, _entries_by_key(live)).keys()
+        values = {key: stored["model"].get(key) for key in sorted(unlike - live.direct)}
+        resized = {*(stored["resized"] or ()), *built.resized()}
+        with interrupts.deferred():
+            reshape(modules, values, resized, partial(_load_state_dict, modules, live), undo)
+        return cls(chain, inventory())
+
+    def try_out(self, undo: ExitStack) -> None:
+        """Lets the modules' own loading code refuse now, while `undo` can still put all back."""
+        if not self._modules.may_refuse():
+            return
+        live, common = self.inventory.state["model"], {id(e.handle) for e in self.entries.values()}
+        undo.callback(_load_state_dict, self._modules, self.inventory, _copy_but(common, live))
+        try:
+            # A copy, since a loader may keep or consume what it is given.
+            _load_state_dict(self._modules, self.inventory, _copy_but(common, self._state))
+        except Exception as error:
+            fault = f"a module refused its saved state ({describe(error)})"
+            refuse_misfit(self._chain, [fault], "Build that module as it was.")
 
     def apply(self, more: Mapping[str, tuple[Shard, ...]] | None = None) -> None:
         """Fills the model's tensors and `more` in place, then loads the rest, such as buffers."""
         targets = {name: entry.shards for name, entry in self.entries.items()}
-        indexed = {name: t for name, t in self._tables.items() if isinstance(t, SlotTable)}
+        indexed = {n: t for n, t in self.inventory.tables.items() if isinstance(t, SlotTable)}
         written = {
             table: self._chain.rows_written(
                 {n for n, e in self.entries.items() if table in e.tables}
@@ -84,40 +105,111 @@ class ModelLoad:
             for table in indexed
         }
         # Asked for first, since it may flush a cache into the tensors.
-        wrapped = self._model.state_dict(keep_vars=True)
+        wrapped = self.inventory.model.state_dict(keep_vars=True)
         self._chain.fill({**targets, **(more or {})}, self._sinks)
         for entry, value in self._copies:
             if entry.replicated and entry.handle is not value:
                 entry.handle.copy_(value)
-        for key in list(wrapped):
-            if (plain := plain_name(self._model, key)) in self._direct:
-                del wrapped[key]
-            else:
-                wrapped[key] = self._state[plain]
-        with ExitStack() as stack:
-            for table in self._tables.values():
-                stack.enter_context(table.already_loaded())
-            # For what is filled, this is a copy to itself: free.
-            self._model.load_state_dict(wrapped, **({"strict": False} if self._direct else {}))
+        _load_state_dict(self._modules, self.inventory, self._state, wrapped)
         for name, rows in written.items():
             indexed[name].rows_loaded(rows)
 
-    def _faults(
-        self, stored: Mapping[str, Any], live: Mapping[str, Any], entries: Mapping[str, Entry]
-    ) -> Iterator[str]:
-        yield from name_faults("the model", stored, live)
+    def _tie_faults(self, live: Mapping[str, Any]) -> Iterator[str]:
         tied_to: dict[int, str] = {}
         for key, value in live.items():
-            if key not in stored or key.endswith(_MODULE_STATE) or not torch.is_tensor(value):
-                continue
-            if key not in entries or any(shard.tensor.is_meta for shard in entries[key].shards):
-                yield f"{key} has no memory yet (run a lazy module once, or call `to_empty`)"
-            elif not isinstance(stored[key], torch.Tensor):
-                yield f"{key} is a tensor only in the model"
-            elif (then := Spec.of(stored[key])) != (now := entries[key].spec):
-                yield f"{key} is {then} in the version and {now} in the model"
-            elif MODEL + key in self._chain.specs and tied_to.setdefault(id(value), key) != key:
+            if MODEL + key in self._chain.specs and tied_to.setdefault(id(value), key) != key:
                 yield f"{key} is tied to {tied_to[id(value)]} only in the model"
+
+
+@torch.no_grad()
+def _load_state_dict(
+    modules: Modules, live: Inventory, values: Mapping[str, Any], wrapped: Any = None
+) -> None:
+    """Loads the model's own state dict, with `values` by plain key in place of what it has."""
+    model, unplaced, is_partial = live.model, dict(values), False
+    wrapped = model.state_dict(keep_vars=True) if wrapped is None else wrapped
+    taken_by: dict[int, Any] = {}  # One buffer may have two names, which had a tensor each.
+    for key, own in list(wrapped.items()):
+        plain = plain_name(model, key)
+        wrapped[key] = value = unplaced.pop(plain, own)
+        is_taken = taken_by.setdefault(id(own), value) is not value
+        if plain in live.direct or _assign(modules, plain, own, value, is_taken=is_taken):
+            del wrapped[key]
+            is_partial = True
+    wrapped.update({modules.wrapped_key(key): value for key, value in unplaced.items()})
+    with ExitStack() as stack:
+        for table in live.tables.values():
+            stack.enter_context(table.already_loaded())
+        # For what is filled, this is a copy to itself: free.
+        model.load_state_dict(wrapped, **({"strict": False} if is_partial else {}))
+
+
+def _assign(modules: Modules, key: str, own: Any, value: Any, *, is_taken: bool) -> bool:
+    """Puts a value in place that `load_state_dict` could not copy in. Returns whether it did."""
+    if not (torch.is_tensor(own) and torch.is_tensor(value)) or nn.parameter.is_lazy(own):
+        return False
+    if own.layout in COMPRESSED and own is not value:
+        own.resize_as_sparse_(value)  # Torch copies only between equal numbers of elements.
+    module, name = modules.owner(key)
+    if module is None or module._buffers.get(name) is not own:
+        return False
+    if can_copy_into(own) and not is_taken:
+        return False
+    replace_buffer(modules, key, value)
+    return True
+
+
+def _copy_but(left_out: set[int], state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the state, with its ties, and without the tensors of these `id`s."""
+    copies = {id(value): _copied(value) for value in state.values() if id(value) not in left_out}
+    return {key: copies[id(value)] for key, value in state.items() if id(value) in copies}
+
+
+def _copied(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return copy.deepcopy(value)
+    return value if nn.parameter.is_lazy(value) else value.detach().clone()
+
+
+def _stored_shapes(chain: Chain) -> dict[str, Any]:
+    shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
+    return chain.state(shapes, "model", "tables", "resized")
+
+
+def _entries_by_key(inventory: Inventory) -> dict[str, Entry]:
+    by_handle = {id(entry.handle): entry for entry in inventory.entries.values()}
+    return {
+        key: by_handle.get(id(value)) or Entry.of(value, {})
+        for key, value in inventory.state["model"].items()
+        if id(value) in by_handle or (torch.is_tensor(value) and is_dense(value))
+    }
+
+
+def _tensor_faults(
+    stored: Mapping[str, Any], live: Mapping[str, Any], entries: Mapping[str, Entry]
+) -> dict[str, str]:
+    """What does not fit, by key."""
+    faults = {}
+    for key, value in live.items():
+        if key not in stored or key.endswith(_MODULE_STATE) or not torch.is_tensor(value):
+            continue
+        shards = [shard.tensor for shard in entries[key].shards] if key in entries else [value]
+        if any(shard.is_meta for shard in shards):
+            faults[key] = f"{key} has no memory yet (call `to_empty`)"
+        elif not torch.is_tensor(stored[key]):
+            faults[key] = f"{key} is a tensor only in the model"
+        else:
+            then, now = _form(stored[key]), entries[key].spec if key in entries else _form(value)
+            if str(then) != str(now):
+                faults[key] = f"{key} is {then} in the version and {now} in the model"
+    return faults
+
+
+def _form(tensor: torch.Tensor) -> str:
+    if nn.parameter.is_lazy(tensor):
+        return "uninitialised"
+    layout = "" if tensor.layout is torch.strided else f" in {tensor.layout}"
+    return f"{spec_of(tensor) or 'nested'}{layout}"
 
 
 def _layout_faults(stored: Mapping[str, Any], live: Inventory) -> Iterator[str]:

@@ -1,18 +1,28 @@
-"""Copying the tables for a new base while they are trained, as a database takes a fuzzy backup."""
+"""Copying the tables for a new base while they are trained, as a database takes a fuzzy backup.
+
+A row that the copy gets wrong is patched by a later delta, provided that every change is in one.
+Comparing hashes misses a change that was undone, so such tables are copied from the log instead.
+"""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from torchdelta.capture.contents import Contents
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.growth import Growth
+from torchdelta.comm import Team
 from torchdelta.errors import describe
+from torchdelta.storage.blocks import merged_block, row_blocks
+from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import File
+from torchdelta.storage.tensors import Shard, Spec, blank
 
 if TYPE_CHECKING:
     from torchdelta.capture.writer import Write
@@ -29,12 +39,21 @@ class Rebase:
     """
 
     def __init__(
-        self, log: VersionLog, after: Write, drafts: Iterator[Draft], rank: int, growth: Growth
+        self,
+        log: VersionLog,
+        after: Write,
+        contents: Contents,
+        team: Team,
+        growth: Growth,
+        *,
+        is_from_log: bool,
     ) -> None:
-        self.state, self.growth_at_start = RUNNING, growth
+        self.state, self.growth_at_start, self.is_from_log = RUNNING, growth, is_from_log
+        rows = _merged(log, after, team) if is_from_log else contents.copy_patched(COPY)
+        drafts = itertools.chain(rows, contents.copy_keyed(COPY))
         self._after = after
         self.files: list[File] = []
-        self._log, self._rank = log, rank
+        self._log, self._rank = log, team.index
         self._cancelled = False
         self._thread = threading.Thread(
             target=self._run, args=(drafts,), name="torchdelta-rebase", daemon=False
@@ -75,3 +94,22 @@ class Rebase:
         with suppress(Exception):  # `gc` finds what is left.
             own = f"/{self._after.manifest.id}-rank{self._rank}-{COPY}"
             self._log.remove(self.start, [p for p in self._log.our_files(self.start) if own in p])
+
+
+def _merged(log: VersionLog, after: Write, team: Team) -> Iterator[Draft]:
+    """This rank's share of the tensors that `after` patches, put together from its chain."""
+    manifest = log.manifest(after.manifest.number)
+    patched = manifest.tensors.keys() - manifest.whole - manifest.keyed
+    chain = Chain(log, manifest, wanted=patched.__contains__, pinned=False, checked=False)
+    blocks = [(name, *rows) for name in sorted(patched) for rows in row_blocks(chain.specs[name])]
+    first, last = (len(blocks) * index // team.size for index in (team.index, team.index + 1))
+    own = blocks[first:last]
+    places: dict[str, list[Shard]] = {}
+    for name, start, stop in own:
+        dtype, (_, *rest) = chain.specs[name]
+        block = blank(Spec(dtype, (stop - start, *rest)), "meta")
+        places.setdefault(name, []).append(Shard(block, (start, *[0] * len(rest))))
+    chain.check(lambda piece: any(map(piece.may_touch, places.get(piece.tensor, ()))))
+    layers = (layer for block in own for layer in merged_block(chain, *block))
+    for number, layer in enumerate(layers):
+        yield Draft(f"{COPY}{number}", layer.entries(), (layer.piece,), is_encoded=True)

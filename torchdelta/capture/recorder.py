@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,16 +18,17 @@ from torchdelta.capture.dirty_rows import dirty_rows
 from torchdelta.capture.gather import gather_state
 from torchdelta.capture.growth import PATCH_SHARE, Growth, Sizes, Tip
 from torchdelta.capture.inventory import Entry, Inventory
+from torchdelta.capture.module_state import BuiltBuffers, Modules
 from torchdelta.capture.rebase import DONE, FAILED, Rebase
 from torchdelta.capture.replication import Replication
 from torchdelta.capture.table_rules import share_rules
 from torchdelta.capture.writer import Destination, Write
 from torchdelta.comm import Channel
-from torchdelta.errors import CheckpointError, describe
+from torchdelta.errors import CheckpointError, TrackingError, describe
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.arena import Arena
-from torchdelta.storage.log import COPY, VersionLog
-from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.manifest import Manifest, is_of_model
 from torchdelta.storage.route import Route
 from torchdelta.tracking import Delta, ModelDeltaTracker
 from torchdelta.tracking.base import HOOK_CONSUMERS
@@ -47,7 +49,7 @@ class Recorder:
     purpose = CHECKPOINT
 
     def __init__(self, log: VersionLog, tracker: ModelDeltaTracker, keep: int | None) -> None:
-        self.log = log
+        self.log, self.buffers = log, BuiltBuffers(tracker.model)
         self.tip: Tip | None = None
         self._tracker, self._run = tracker, secrets.token_hex(8)
         self._for_serving = self.purpose == PUBLISH
@@ -62,6 +64,11 @@ class Recorder:
         self._rebase: Rebase | None = None
         self._lead: int | None = None  # The patches written during the last rebase.
         self._timeout = 0.0
+        # Whether rows are taken, and neither given back nor in flight. If an exception that we
+        # cannot defer leaves it so, they are lost, and the next version must be a base.
+        self._holds_rows = False
+        self._needs_base = False
+        self._bring_back: Callable[[], None] | None = None
         tracker.register(self._consumer)
 
     @property
@@ -76,37 +83,54 @@ class Recorder:
         self._timeout, team = timeout, meeting.team
         if self._next_number is None:
             self._claim(meeting)
+        if self._holds_rows or self._needs_base:
+            self.tip = None
+        self.rejoin_tracker()
         optimizers = None if self._for_serving else self._tracker.optimizers
         inventory = Inventory(self._tracker.model, optimizers, for_serving=self._for_serving)
-        delta = self._tracker.take(self._consumer)
+        if self.tip is None and not self._for_serving:
+            Modules(inventory.model).refuse_unloadable(inventory.state["model"])
+        if resized := self.buffers.resized():
+            more = {**more, "resized": resized}
+        try:
+            self._holds_rows = True
+            delta = self._tracker.take(self._consumer)
+        except TrackingError:
+            self._holds_rows = False
+            raise
         try:
             rows = dirty_rows(meeting, inventory, delta)
             if inventory.planned and not self._for_serving:
                 more = {**more, "rules": share_rules(meeting, inventory.rules)}
-            patches = {name: rows[name] for name in self._patchable(inventory.entries, rows)}
-            entries = self._replication.common(meeting, inventory, patches)
+            entries = self._replication.common(meeting, inventory, self._patches(inventory, rows))
             rows = self._complete(meeting, entries, rows)
             contents, growth, rebase_next = self._choose_contents(meeting, entries, rows)
             drafts = contents.gather(self._arena)
             if team.is_hub or not self._for_serving:
                 drafts = chain(drafts, [gather_state({**inventory.state, **more}, entries)])
+            non_finite = self._non_finite(inventory, entries, contents)
             # No rank starts to write unless all have gathered.
-            own = contents.borrows, self._rebase.state if self._rebase else FAILED
-            borrows, progress = meeting.agree(own, _of_all_ranks)
+            copying = self._rebase.state if self._rebase else FAILED
+            own = contents.borrows, bool(delta.compared), copying
+            borrows, compares, progress = meeting.agree(own, _of_all_ranks)
         except BaseException:
             drafts = iter(())  # The traceback would keep their RocksDB checkpoints on disk.
             self._tracker.abort(delta)
+            self._holds_rows = False
             raise
+        # A chain that cannot be read gives no base, so the next version is one by itself.
+        self._needs_base = progress == FAILED and bool(self._rebase and self._rebase.is_from_log)
         if progress == FAILED or not growth.depth:
             self.cancel_rebase()
         copied = self._rebase if progress == DONE else None
         manifest = self._manifest(step, team.size, entries, contents, growth)
+        manifest = replace(manifest, non_finite=non_finite)
         write = Write(
             self._to, channel, manifest, drafts, self._rebase, timeout, is_copied=bool(copied)
         )
-        self._in_flight = _InFlight(write, delta, growth, copied)
+        self._in_flight, self._holds_rows = _InFlight(write, delta, growth, copied), False
         if rebase_next:
-            self._rebase = Rebase(self.log, write, contents.copy_patched(COPY), team.index, growth)
+            self._rebase = Rebase(self.log, write, contents, team, growth, is_from_log=compares)
         return borrows or self.tip is None
 
     def settle(self, *, borrowed: bool = False) -> None:
@@ -116,22 +140,30 @@ class Recorder:
         write, delta, growth, rebase = self._in_flight
         try:
             write.join()
-        except BaseException:
+        except BaseException as error:
             if borrowed:
-                write.spoil()
+                write.spoil(error)
             raise
-        self._in_flight = None
+        self._in_flight, self._holds_rows = None, True
         if rebase:
             self._rebase = None  # Its files stay: even a commit that failed may have named them.
         if write.error:
             self._tracker.abort(delta)
-            self.tip = None if write.is_orphan else self.tip
+            self.tip, self._holds_rows = None if write.is_orphan else self.tip, False
+            if write.is_abandoned:
+                return
             raise write.error
         self._tracker.commit(delta)
         if rebase and write.is_rebased:
             growth = growth.since(rebase.growth_at_start)._replace(depth=0)
             self._lead = growth.patches
         self.tip, self._next_number = Tip(write.manifest, growth), write.manifest.number + 1
+        self._holds_rows = False
+
+    def leave_tracker(self) -> None:
+        """Gives up its consumer, so that the tracker keeps no rows for a hook that is closed."""
+        if not (self._bring_back or self._in_flight):
+            self._bring_back = self._tracker.release(self._consumer)
 
     def finish_cleanup(self) -> str | None:
         """Waits for the deletions under way. Returns what to say if they go on."""
@@ -150,12 +182,40 @@ class Recorder:
     def go_on_from(self, meeting: Meeting, manifest: Manifest, route: Route) -> None:
         """Makes a version that was just restored the next one's parent, and takes the log over."""
         self.cancel_rebase()
+        self.rejoin_tracker()
+        self._tracker.restored()
         self._tracker.clear(self._consumer)
+        self._holds_rows = self._needs_base = False
         self.tip = Tip(manifest, Growth.of(route))
         self._run, self._next_number, self._has_restored = manifest.run, None, True
         self._replication = Replication(hub_only=self._for_serving)
         with suppress(CheckpointError):  # A read-only log can be restored; a save will say why not.
             self._claim(meeting)
+
+    def rejoin_tracker(self) -> None:
+        bring_back, self._bring_back = self._bring_back, None
+        if bring_back:
+            bring_back()
+
+    def _patches(self, inventory: Inventory, rows: Mapping[str, Ints]) -> dict[str, Ints]:
+        """For each tensor whose other rows are known to be stored: the rows that changed."""
+        return {name: rows[name] for name in self._patchable(inventory.entries, rows)}
+
+    def _non_finite(
+        self, inventory: Inventory, common: Mapping[str, Entry], contents: Contents
+    ) -> frozenset[str]:
+        """The parameters with a NaN or an infinity that the writer would not find in its pieces.
+
+        Those are the rank's own, and the patched ones that had any before, or may have had.
+        """
+        if self._for_serving:
+            return frozenset()
+        earlier = self.tip.manifest.non_finite if self.tip else None
+        patched = common.keys() - contents.whole
+        doubtful = inventory.entries.keys() - common.keys()
+        doubtful |= patched if earlier is None else patched & earlier
+        parameters = filter(is_of_model, doubtful)
+        return frozenset(name for name in parameters if not inventory.entries[name].is_finite())
 
     def _codec(self, name: str, entry: Entry) -> str | None:
         """How a tensor is stored, if not as it is."""
@@ -262,6 +322,7 @@ class Recorder:
         return tip
 
 
-def _of_all_ranks(reports: list[tuple[bool, int]]) -> tuple[bool, int]:
-    """Whether any rank borrows its tables, and how far the slowest has got with its copy."""
-    return any(borrows for borrows, _ in reports), min(state for _, state in reports)
+def _of_all_ranks(reports: list[tuple[bool, bool, int]]) -> tuple[bool, bool, int]:
+    """Whether any rank borrows its tables or compares their rows, and the slowest copy's state."""
+    borrows, compares, states = zip(*reports, strict=True)
+    return any(borrows), any(compares), min(states)

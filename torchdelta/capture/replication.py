@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,8 +16,7 @@ from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.tensors import Spec, raw_bytes
 
-_SAMPLE_ROWS = 64
-_CHUNK_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Replication:
@@ -74,21 +73,25 @@ def _refuse_unsharded_records(entries: Mapping[str, Entry]) -> None:
 def _unequal_tensors(
     meeting: Meeting, tensors: Mapping[str, torch.Tensor], patches: Mapping[str, Ints]
 ) -> set[str]:
-    """Those that are not the same on all ranks. One that has `patches` is judged by a sample."""
+    """Those that are not the same on all ranks: in the rows of their `patches`, or else in any."""
     hashes = {}
     for name, tensor in tensors.items():
         digest = xxhash.xxh3_64(str(Spec.of(tensor)).encode())
-        part = _sample(tensor, patches[name]) if name in patches else tensor
-        chunks = part.nbytes // _CHUNK_BYTES + 1  # Bounds the copy from an accelerator.
-        for chunk in part.chunk(chunks) if chunks > 1 else [part]:
+        for chunk in _chunks(tensor, patches.get(name)):
             digest.update(raw_bytes(chunk))
         hashes[name] = digest.hexdigest()
     return differing_names(meeting, hashes)
 
 
-def _sample(tensor: torch.Tensor, ids: Ints) -> torch.Tensor:
-    ids = ids[:: len(ids) // _SAMPLE_ROWS + 1]
-    return tensor.index_select(0, torch.from_numpy(ids[ids < len(tensor)]).to(tensor.device))
+def _chunks(tensor: torch.Tensor, ids: Ints | None) -> Iterable[torch.Tensor]:
+    """Those rows, or all, in parts that bound the copy."""
+    if not (tensor.dim() and tensor.numel()):
+        return [tensor]
+    rows = max(1, _CHUNK_BYTES * len(tensor) // tensor.nbytes)
+    if ids is None:
+        return tensor.split(rows)
+    own = torch.from_numpy(ids[ids < len(tensor)]).to(tensor.device)
+    return (tensor.index_select(0, some) for some in own.split(rows))
 
 
 def differing_names(meeting: Meeting, hashes: dict[str, str]) -> set[str]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from torchdelta.capture.inventory import MODEL, RECORDS
-from torchdelta.capture.loading import is_of_model
+from torchdelta.capture.inventory import RECORDS
 from torchdelta.storage.blocks import blocks_of, read_block
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.tensors import Spec, blank
+from torchdelta.storage.manifest import MODEL, is_of_model
+from torchdelta.storage.tensors import Spec, blank, is_storable
 
 Tensors = dict[str, tuple[Spec, Iterator[torch.Tensor]]]
 """By key: each tensor's type, shape and blocks of rows."""
@@ -45,10 +45,10 @@ class StoredModel:
         found = {
             key: (
                 Spec.of(value),
-                self._blocks(self.shared[key]) if value.is_meta else iter([value]),
+                self._blocks(self.shared[key]) if key in self.shared else iter([value]),
             )
             for key, value in self.state.items()
-            if isinstance(value, torch.Tensor) and value.layout is torch.strided
+            if isinstance(value, torch.Tensor) and (key in self.shared or is_storable(value))
         }
         for order in self._orders:
             found |= {key: (found[key][0], self._sorted(key, **order)) for key in order["keys"]}

@@ -8,8 +8,9 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from torchdelta import interrupts
 from torchdelta.capture.cleanup import Cleanup
 from torchdelta.capture.drafts import Draft
 from torchdelta.capture.rebase import Rebase
@@ -35,11 +36,19 @@ class Destination:
     cleanup: Cleanup
 
 
+class _Outcome(NamedTuple):
+    trouble: str | None
+    is_rebased: bool
+    is_orphan: bool
+    non_finite: list[str]
+
+
 class Write:
     """A version in flight, on a thread and a channel of its own. It ends alike on all ranks.
 
     `manifest` has this rank's tensors, no id, no files, and the lowest number that may be free.
     If `rebase` `is_copied`, the version becomes a base, and `is_rebased` says that it did.
+    It `is_abandoned` if an interrupt spoiled it, and then its failure is no news to the user.
     """
 
     def __init__(
@@ -55,7 +64,7 @@ class Write:
     ) -> None:
         self.manifest, self.finished = manifest, threading.Event()
         self.error: BaseException | None = None
-        self.is_rebased = self.is_orphan = False
+        self.is_rebased = self.is_orphan = self.is_abandoned = False
         self._to, self._log, self._channel = to, to.log, channel
         self._drafts, self._rebase, self._timeout = iter(drafts), rebase, timeout
         self._copy = tuple(rebase.files) if rebase and is_copied else None
@@ -65,16 +74,15 @@ class Write:
         self._thread.start()
 
     def join(self) -> None:
-        self._thread.join(self._timeout)
-        if self._thread.is_alive():
+        if not interrupts.join(self._thread, self._timeout):
             raise CheckpointError(
                 f"step {self.manifest.step:,} is still not written to {self._log} after "
                 f"{self._timeout:g} s. Check the store, or raise the stage's `pause_timeout`."
             )
 
-    def spoil(self) -> None:
+    def spoil(self, cause: BaseException) -> None:
         """Says that the live tensors which it may still be reading are about to change."""
-        self._spoiled = True
+        self._spoiled, self.is_abandoned = True, not isinstance(cause, Exception)
 
     def _run(self) -> None:
         try:
@@ -91,7 +99,7 @@ class Write:
             if self._channel.team.is_hub:
                 copying = self._rebase.start if self._rebase and self._copy is None else None
                 foothold = Foothold(self.manifest.number, copying)
-                self._to.cleanup.after(foothold, self.manifest.id, self._timeout / 2)
+                self._to.cleanup.after(foothold, self.manifest, self._timeout / 2)
         finally:
             self._drafts = iter(())
             self.finished.set()
@@ -108,16 +116,21 @@ class Write:
             cause = error
         report = replace(self.manifest, files=files, foundation=self._copy).to_json()
         report["error"] = cause and _sentence(cause)
-        trouble, self.is_rebased, self.is_orphan = self._exchange("a commit", report, self._commit)
-        if trouble:
-            raise CheckpointError(trouble) from cause
+        outcome = _Outcome(*self._exchange("a commit", report, self._commit))
+        self.is_rebased, self.is_orphan = outcome.is_rebased, outcome.is_orphan
+        if outcome.trouble:
+            raise CheckpointError(outcome.trouble) from cause
+        self.manifest = replace(self.manifest, non_finite=frozenset(outcome.non_finite))
 
     def _write_files(self) -> tuple[File, ...]:
         rank, only_finite = self._channel.team.index, self._to.only_finite
-        files = []
+        files, non_finite = [], self.manifest.non_finite or frozenset()
         # No frame may hold the iterator: a traceback would keep its RocksDB handles alive.
-        while (draft := next(self._drafts, None)) is not None:
+        while not self._spoiled and (draft := next(self._drafts, None)) is not None:
             files.append(draft.write(self._log, self.manifest, rank, only_finite=only_finite))
+            if not only_finite:
+                non_finite |= draft.non_finite()
+        self.manifest = replace(self.manifest, non_finite=non_finite)
         if self._spoiled:
             raise CheckpointError("training went on while the tables were still being written.")
         return tuple(files)
@@ -135,8 +148,8 @@ class Write:
             return 0, "", _sentence(error)
         return number, secrets.token_hex(8), None
 
-    def _commit(self, reports: list[dict[str, Any]]) -> tuple[str | None, bool, bool]:
-        """Runs on the hub. Returns what went wrong, `is_rebased` and `is_orphan`."""
+    def _commit(self, reports: list[dict[str, Any]]) -> _Outcome:
+        """Runs on the hub."""
         ranks, parent, is_orphan = self._channel.team.ranks, self.manifest.parent, False
         errors = {rank: r["error"] for rank, r in zip(ranks, reports, strict=True) if r["error"]}
         try:
@@ -152,8 +165,9 @@ class Write:
             if self._log.directory.is_local:
                 with suppress(Exception):  # The first error says more.
                     self._discard_unless_committed()
-            return _sentence(error), False, is_orphan
-        return None, manifest.foundation is not None, False
+            return _Outcome(_sentence(error), False, is_orphan, [])
+        is_rebased = manifest.foundation is not None
+        return _Outcome(None, is_rebased, False, list(manifest.non_finite or ()))
 
     def _merge(self, by_rank: dict[int, Manifest]) -> Manifest:
         views = by_rank.values()
@@ -168,6 +182,7 @@ class Write:
             tensors={name: spec for view in views for name, spec in view.tensors.items()},
             whole=frozenset().union(*(view.whole for view in views)),
             keyed=frozenset().union(*(view.keyed for view in views)),
+            non_finite=frozenset().union(*(view.non_finite or () for view in views)),
             tables={name: table for view in views for name, table in view.tables.items()},
             codecs={name: codec for view in views for name, codec in view.codecs.items()},
             files=tuple(file for view in views for file in view.files),

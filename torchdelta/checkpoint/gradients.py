@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.storage.tensors import laid_out_as
+from torchdelta.tables.optimizers import with_wrapped
 from torchdelta.tables.placement import is_dtensor, local_part
 from torchdelta.tracking.stamps import GradientStamp
 
@@ -20,7 +21,7 @@ _SPENT_DENSE, _SPENT_SPARSE = "dense", "sparse"
 
 class Gradients:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = optimizers
+        self._optimizers, self._stepping = optimizers, with_wrapped(optimizers)
         self._applied: dict[int, GradientStamp] = {}
         listen_to_optimizers(self)
 
@@ -28,7 +29,7 @@ class Gradients:
         """Only the end of a step matters."""
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._optimizers:
+        if optimizer in self._stepping:
             for parameter in parameters_of(optimizer):
                 if parameter.grad is not None:
                     self._applied[id(parameter)] = GradientStamp.of(parameter.grad)
@@ -66,7 +67,9 @@ class Gradients:
         gradient, applied = parameter.grad, self._applied.get(id(parameter))
         if gradient is None or (applied and applied.matches(gradient)):
             return False
-        return bool(gradient._nnz() if gradient.is_sparse else local_part(gradient).any())
+        if gradient.layout is torch.strided:
+            return bool(local_part(gradient).any())
+        return bool(gradient._nnz() if gradient.is_sparse else gradient.values().any())
 
 
 def _set_gradient(parameter: torch.Tensor, local: torch.Tensor) -> None:

@@ -6,27 +6,30 @@ import logging
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 
+from torchdelta import interrupts
 from torchdelta.arguments import optional_step
 from torchdelta.capture.hook import VersionHook
 from torchdelta.capture.inventory import Inventory
-from torchdelta.capture.recorder import Recorder
+from torchdelta.capture.loading import ModelLoad, refuse_misfit
+from torchdelta.capture.recorder import CHECKPOINT, Recorder
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
 from torchdelta.checkpoint.restoring import Restore
 from torchdelta.checkpoint.signals import SignalFlag
-from torchdelta.comm import Team
 from torchdelta.errors import CheckpointError, Preempted
 from torchdelta.pipeline import Boundary, Stage, controller_of, rng
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.position import Position
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
-from torchdelta.storage.log import SearchedLog, VersionLog
+from torchdelta.storage.log import SearchedLog
+from torchdelta.tables import RecordTable, find_tables
 from torchdelta.tables.optimizers import working_optimizers
 from torchdelta.tracking import ModelDeltaTracker
 
@@ -66,6 +69,11 @@ class DeltaCheckpointing(VersionHook):
         self.predictable = self.predictable and not self._signal.signals
         self._gradients = Gradients(working_optimizers(tracker.model, tracker.optimizers))
         self._deferrals = 0
+        # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.
+        tables = find_tables(tracker.model).values()
+        self._unsaved = [table for table in tables if isinstance(table, RecordTable)]
+        for table in self._unsaved:
+            table.begin_run()
 
     def attach(self, stage: Stage) -> None:
         super().attach(stage)
@@ -75,7 +83,7 @@ class DeltaCheckpointing(VersionHook):
         return self._signal.is_set or super().due(boundary)
 
     def __call__(self, boundary: Boundary) -> None:
-        with self._together("a checkpoint") as meeting:
+        with interrupts.deferred(), self._together("a checkpoint") as meeting:
             own = self._signal.is_set, self._gradients.any_pending()
             signalled, pending = meeting.agree(own, _either)
             if signalled:
@@ -87,7 +95,7 @@ class DeltaCheckpointing(VersionHook):
     def source_failed(self, boundary: Boundary) -> None:
         # Launchers signal the whole process group, which ends a loader's workers.
         if self._signal.signals:
-            with self._together("a checkpoint") as meeting:
+            with interrupts.deferred(), self._together("a checkpoint") as meeting:
                 if meeting.agree(self._signal.is_set, any):
                     self._preempt(meeting, boundary.step)
 
@@ -98,7 +106,7 @@ class DeltaCheckpointing(VersionHook):
         stage, `step` names the version, and is by default one more than the last.
         Raises CheckpointError on all ranks if the write before it failed.
         """
-        with self._together("save()") as meeting:
+        with interrupts.deferred(), self._together("save()") as meeting:
             self._settle()
             self._save(meeting, self._step_for(step))
 
@@ -118,32 +126,31 @@ class DeltaCheckpointing(VersionHook):
             )
         step = optional_step(step)
         self._stage = self._stage or batches
-        with self._together("restore()") as meeting:
+        with interrupts.deferred(), self._together("restore()") as meeting:
             self._settle_or_warn()
             if trouble := meeting.on_hub(self._recorder.finish_cleanup):
                 raise CheckpointError(trouble)
-            log, team = SearchedLog(self._recorder.log), meeting.team
-            restore = choose(
-                meeting, log, step, lambda n: self._prepare(log, n, team), fallback=fallback
-            )
-            if restore is None:
-                return None
-            # The user's own states go first: only they can still refuse, and they can be put back.
-            with self._extras.loading(restore.state["extra"]), ExitStack() as undo:
-                undo.callback(restore.model.load_module_state())
-                meeting.agree()
+            with ExitStack() as undo:
+                if (restore := self._choose(meeting, step, fallback, undo)) is None:
+                    return None
+                # The user's own code goes first: only it can still refuse, and that can be undone.
+                with self._extras.loading(restore.state["extra"]):
+                    restore.try_out(undo)
+                    meeting.agree()
                 undo.pop_all()
             with restore.chain.distrusted(", and the model is partly restored"):
                 restore.apply()
                 self._load_gradients(restore)
             if batches is not None:
-                controller_of(batches).load(restore.state["position"], batches.source)
+                # A position that does not say which hook had its boundary last was saved by this.
+                position = {"last_hook": type(self).__name__, **restore.state["position"]}
+                controller_of(batches).load(position, batches.source)
             elif restore.is_same_size:
                 rng.apply(restore.state["position"]["rng"])
             self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.route)
-        restored = restore.chain.manifest.step
-        self._overdue = False
-        self._stored(restored if batches else None)
+            self._forget_first_rows()
+            restored, self._overdue = restore.chain.manifest.step, False
+            self._stored(restored if batches else None)
         return restored
 
     def close(self) -> None:
@@ -177,8 +184,14 @@ class DeltaCheckpointing(VersionHook):
             position = Position(step).to_state(rng.capture(), meeting.team.size)
         gradients, extra = self._gradients.state(), self._extras.state()
         self._capture(meeting, step, {"position": position, "gradients": gradients, "extra": extra})
+        if self._recorder.tip:
+            self._forget_first_rows()
         if self._deferrals <= _LONGEST_DEFERRAL:
             self._deferrals = 0
+
+    def _forget_first_rows(self) -> None:
+        while self._unsaved:
+            self._unsaved.pop().forget_first_rows()
 
     def _settle_or_warn(self) -> None:
         """For when what follows matters more than the write before it."""
@@ -189,13 +202,27 @@ class DeltaCheckpointing(VersionHook):
                 raise
             logger.warning("%s", error)
 
-    def _prepare(self, log: VersionLog, number: int, team: Team) -> Restore:
-        manifest = log.manifest(number)
-        live = Inventory(self._tracker.model, self._tracker.optimizers, for_serving=False)
-        is_same_size = manifest.world_size == team.size
-        chain = Chain(log, manifest, rank=team.index if is_same_size else 0, checked=False)
-        with chain.distrusted():
-            return Restore(chain, live, self._extras.objects, is_same_size=is_same_size)
+    def _choose(
+        self, meeting: Meeting, step: int | None, fallback: bool, undo: ExitStack
+    ) -> Restore | None:
+        """Finds the version and checks it. `undo` gets what takes back any reshaping."""
+        log, team, tracker = SearchedLog(self._recorder.log), meeting.team, self._tracker
+        inventory = partial(Inventory, tracker.model, tracker.optimizers, for_serving=False)
+
+        def prepare(number: int) -> Restore:
+            with interrupts.deferred():
+                undo.close()  # That was for a version which is given up.
+            manifest = log.manifest(number)
+            is_same_size = manifest.world_size == team.size
+            chain = Chain(log, manifest, rank=team.index if is_same_size else 0, checked=False)
+            if manifest.purpose != CHECKPOINT:
+                faults = ["it is a published model, with no optimizer or position"]
+                refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
+            with chain.distrusted():
+                model = ModelLoad.reshaping(chain, inventory, self._recorder.buffers, undo)
+                return Restore(chain, model, self._extras.objects, is_same_size=is_same_size)
+
+        return choose(meeting, log, step, prepare, fallback=fallback)
 
     def _load_gradients(self, restore: Restore) -> None:
         # On another world size the epoch starts again, and with it any accumulation.

@@ -6,19 +6,29 @@ where tables are planned, state is matched by parameter.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils import _pytree
 
 from torchdelta.capture.inventory import PLANNED, Inventory, settings_of
 from torchdelta.capture.loading import name_faults
+from torchdelta.errors import describe
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.storage.tensors import Spec, laid_out_as
 from torchdelta.tables import RowTable
-from torchdelta.tables.optimizers import apart_from_wrappers
+from torchdelta.tables.optimizers import (
+    apart_from_wrappers,
+    is_partitioned,
+    local_optimizer,
+    state_dict_of,
+    state_of,
+)
 
 Rule = dict[str, Any]
 """One parameter's optimizer: its `kind`, its `group`'s settings, and its `state`."""
@@ -54,6 +64,20 @@ class OptimizerLoad:
         if [key for key, _ in self._wrappers] != [key for key, *_ in live.wrapper_slots]:
             self.faults.append("the optimizers are wrapped in others than they were")
 
+    def try_out(self, undo: ExitStack) -> Iterator[str]:
+        """Loads the optimizers whose own code may refuse, before the moments are filled in.
+
+        Yields what each says that refuses. `undo` gets what puts them all back.
+        """
+        for number, optimizer in enumerate(self._live.optimizers):
+            if _may_refuse(optimizer):
+                undo.callback(_load, optimizer, _copy_but_moments(state_dict_of(optimizer)))
+                stored = self._stored[number]
+                try:
+                    _load(optimizer, _copy_but_moments(stored.get("opaque", stored["saved"])))
+                except Exception as error:
+                    yield f"optimizer {number} refused its saved state ({describe(error)})"
+
     def apply(self) -> None:
         live = self._live
         for optimizer, stored, now in zip(
@@ -61,8 +85,7 @@ class OptimizerLoad:
         ):
             for name, parameter in now["loose"].items():
                 parameter.copy_(stored["loose"][name])
-            with apart_from_wrappers(optimizer):
-                _load(optimizer, stored["saved"])
+            _load(optimizer, stored.get("opaque", stored["saved"]))
         for (_, wrapper, slot), (_, state) in zip(live.wrapper_slots, self._wrappers, strict=True):
             wrapper.state.pop(slot, None)
             wrapper.state.update({} if state is None else {slot: state})
@@ -85,7 +108,7 @@ class OptimizerLoad:
         state, groups = dict(saved["state"]), [dict(g) for g in saved.get("param_groups", ())]
         members = [(p, n) for n, g in enumerate(optimizer.param_groups) for p in g["params"]]
         for index, (key, (parameter, place)) in enumerate(zip(live["names"], members, strict=True)):
-            table, now = self._live.planned.get(key), optimizer.state.get(parameter, {})
+            table, now = self._live.planned.get(key), state_of(optimizer, parameter)
             if table and table.is_fused:
                 state[index] = now  # It never gets a gradient.
             elif key not in live["loose"] and (rule := self._rule(key, live["kind"])):
@@ -171,11 +194,28 @@ def _grouping(state: dict[str, Any]) -> tuple[Any, ...]:
     return state["names"], sizes, {name: Spec.of(p) for name, p in state["loose"].items()}
 
 
-def _load(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    optimizer.load_state_dict(saved)
+def _may_refuse(optimizer: Optimizer) -> bool:
+    hooks = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    is_torchs = type(optimizer).__module__.startswith("torch.optim") or is_partitioned(optimizer)
+    return not is_torchs or any(vars(optimizer).get(name) for name in hooks)
+
+
+def _copy_but_moments(saved: Any) -> Any:
+    """A copy that shares the large tensors."""
+    leaves = _pytree.tree_leaves(saved)
+    return copy.deepcopy(saved, {id(t): t for t in leaves if torch.is_tensor(t) and t.dim()})
+
+
+def _load(optimizer: Optimizer, saved: Any) -> None:
+    local = local_optimizer(optimizer)
+    if local is not optimizer:
+        local.state.clear()  # It would keep what the version lacks.
+    with apart_from_wrappers(optimizer):
+        optimizer.load_state_dict(saved)
+    state = saved.get("state") if isinstance(saved, dict) else None
     # Torch casts all state to its parameter's dtype, which rounds float32 moments of a half table.
-    for index, parameter in enumerate(parameters_of(optimizer)):
-        stored, loaded = saved["state"].get(index), optimizer.state.get(parameter, {})
+    for index, parameter in enumerate(parameters_of(optimizer) if isinstance(state, dict) else ()):
+        stored, loaded = saved["state"].get(index), state_of(local, parameter)
         for key, value in stored.items() if isinstance(stored, dict) else ():
             cast = loaded.get(key)
             if isinstance(value, torch.Tensor) and isinstance(cast, torch.Tensor):

@@ -3,47 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
+from contextlib import ExitStack
 
 import torch
 
 from torchdelta.capture.inventory import PLAN, Entry, Inventory
-from torchdelta.capture.loading import ModelLoad, is_of_model, refuse_misfit
-from torchdelta.capture.recorder import CHECKPOINT
+from torchdelta.capture.loading import ModelLoad, refuse_misfit
 from torchdelta.checkpoint.optimizers import OptimizerLoad
+from torchdelta.optimizer_steps import parameters_of
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.position import Position
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.manifest import Piece
+from torchdelta.storage.manifest import Piece, is_of_model
 from torchdelta.storage.tensors import Spec
+from torchdelta.tables.optimizers import is_partitioned, local_optimizer
 
 _PARTS = ("optimizers", "wrappers", "rules", "hidden", "extra", "position", "gradients")
 
 
 class Restore:
-    """Building it checks the version against the `live` objects, and changes none of them.
+    """Building it checks the version against the live objects, and changes none of them.
 
     `is_same_layout` says that each rank has the tensors that it had, and so can have its
     gradients back.
     """
 
     def __init__(
-        self, chain: Chain, live: Inventory, extras: Iterable[str], *, is_same_size: bool
+        self, chain: Chain, model: ModelLoad, extras: Iterable[str], *, is_same_size: bool
     ) -> None:
-        if chain.manifest.purpose != CHECKPOINT:
-            faults = ["it is a published model, with no optimizer or position"]
-            refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
+        self._model, live = model, model.inventory
         self.chain, self._tables, self.is_same_size = chain, live.tables, is_same_size
-        self.model = ModelLoad(chain, live)
         namesakes = {n.partition("/")[2]: e for n, e in live.entries.items() if not is_of_model(n)}
         self._moments = {
             name: _moment(name, spec, live, namesakes)
             for name, spec in chain.specs.items()
             if not name.startswith(PLAN) and not is_of_model(name)
         }
-        targets = self.model.entries | self._moments
+        targets = self._model.entries | self._moments
         handles = {name: entry.handle for name, entry in targets.items()}
         self.state = chain.state(handles, *_PARTS)
+        others = self._keep_own_partition(live, handles)
         rng.check(Position.from_state(self.state["position"])[1])
         self._optimizers = OptimizerLoad(self.state, handles, live)
         cure = "Give the tracker the optimizers that it had, or read with `load_state_dict`."
@@ -55,15 +54,41 @@ class Restore:
         self.is_same_layout = (
             is_same_size and plans[0] == plans[1] and not self._optimizers.is_rearranged
         )
-        chain.check(partial(_is_needed, live.entries | targets))
+        targets = live.entries | targets
+        chain.check(lambda piece: piece.tensor not in others and _is_needed(targets, piece))
+
+    def try_out(self, undo: ExitStack) -> None:
+        """Lets the user's own loading code refuse now, while `undo` can still put all back."""
+        self._model.try_out(undo)
+        refuse_misfit(self.chain, list(self._optimizers.try_out(undo)), "Build it as it was.")
 
     @torch.no_grad()
     def apply(self) -> None:
-        self.model.apply({name: entry.shards for name, entry in self._moments.items()})
+        self._model.apply({name: entry.shards for name, entry in self._moments.items()})
         self._optimizers.apply()
         hidden = (self.is_same_size and self.state["hidden"]) or {}
         for name, table in self._tables.items():
-            table.load_hidden_state(None if name in self.model.relaid else hidden.get(name))
+            table.load_hidden_state(None if name in self._model.relaid else hidden.get(name))
+
+    def _keep_own_partition(self, live: Inventory, handles: dict[str, torch.Tensor]) -> set[str]:
+        """Leaves each partitioned optimizer this rank's state. Returns the other ranks' tensors."""
+        others: set[str] = set()
+        pairs = zip(live.optimizers, self.state["optimizers"], strict=False)
+        for number, (optimizer, stored) in enumerate(pairs):
+            if not is_partitioned(optimizer):
+                continue
+            state = stored["saved"]["state"]
+            for rank in () if self.is_same_size else range(1, self.chain.manifest.world_size):
+                theirs = self.chain.state(handles, "optimizers", rank=rank)["optimizers"]
+                state |= theirs[number]["saved"]["state"]
+            own = set(map(id, parameters_of(local_optimizer(optimizer))))
+            members = zip(stored["names"], parameters_of(optimizer), strict=False)
+            foreign = {n: name for n, (name, each) in enumerate(members) if id(each) not in own}
+            stored["saved"]["state"] = {n: state[n] for n in state.keys() - foreign.keys()}
+            folders = {f"optimizer{number}/{name}" for name in foreign.values()}
+            others |= {name for name in self._moments if name.rpartition("/")[0] in folders}
+        self._moments = {name: self._moments[name] for name in self._moments.keys() - others}
+        return others
 
 
 def _moment(name: str, spec: Spec, live: Inventory, namesakes: dict[str, Entry]) -> Entry:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdelta.capture.inventory import MODEL
 from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli.options import add_log_arguments, open_log, whole
 from torchdelta.cli.terminal import print_json, print_table, progress_bars
 from torchdelta.storage.blocks import blocks_of, read_block, row_blocks
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.manifest import MODEL
+from torchdelta.storage.tensors import Spec, is_storable
 from torchdelta.tracking.bits import differing_rows
 
 Block = tuple[torch.Tensor, torch.Tensor]
@@ -79,7 +79,7 @@ def _specs(model: StoredModel) -> dict[str, Spec]:
     specs = {
         key: Spec.of(value)
         for key, value in model.state.items()
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided
+        if isinstance(value, torch.Tensor) and (key in model.shared or is_storable(value))
     }
     return specs | {
         name.partition("/")[2]: model.chain.specs[name] for name in model.keyed.values()

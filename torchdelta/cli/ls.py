@@ -8,23 +8,30 @@ from typing import Any
 
 from torchdelta.cli.options import add_log_arguments, open_log
 from torchdelta.cli.terminal import age, print_json, print_table, size
+from torchdelta.storage.finite import newest_finite
 from torchdelta.storage.manifest import Manifest
 
 add_arguments = add_log_arguments
 
 
 def run(options: argparse.Namespace) -> int:
-    versions = [summary(manifest) for manifest in open_log(options).manifests()]
+    log = open_log(options)
+    versions = [summary(manifest) for manifest in log.manifests()]
     if options.json:
         print_json(versions)
         return 0
-    print_table(
-        ">version|>step|kind|>rows|>size|>age",
-        (
-            (v["number"], v["step"], v["kind"], v["rows"], size(v["nbytes"]), age(v["age_seconds"]))
-            for v in versions
-        ),
-    )
+    columns = ">version|>step|kind|>rows|>size|>age"
+    rows = [
+        [v["number"], v["step"], v["kind"], v["rows"], size(v["nbytes"]), age(v["age_seconds"])]
+        for v in versions
+    ]
+    if diverged := {v["number"] for v in versions if v["finite"] is False}:
+        way_back = newest_finite(log)
+        for row in rows:
+            is_way_back = way_back is not None and row[0] == way_back.number
+            row.append("NaN or infinite" if row[0] in diverged else "last finite" * is_way_back)
+        columns += "|weights"
+    print_table(columns, rows)
     return 0
 
 
@@ -36,4 +43,5 @@ def summary(manifest: Manifest) -> dict[str, Any]:
         "rows": sum(manifest.rows_by_table().values()),
         "nbytes": manifest.nbytes,
         "age_seconds": time.time() - manifest.created,
+        "finite": None if manifest.non_finite is None else not manifest.non_finite,
     }

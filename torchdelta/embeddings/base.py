@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -16,14 +15,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from torchdelta import interrupts
+from torchdelta._compat import enclosing_function
 from torchdelta.arguments import INT64_MAX, magnitude, whole_number
 from torchdelta.arrays import Floats, Ints
 from torchdelta.embeddings import inputs
 from torchdelta.embeddings.hashing import buckets_of, initial_rows
 from torchdelta.embeddings.routing import Route, Router, ShardedRoute
 from torchdelta.errors import TorchDeltaError
-
-logger = logging.getLogger("torchdelta")
 
 
 class RowChange(NamedTuple):
@@ -49,13 +48,13 @@ class _Lookup(NamedTuple):
 class KeyedTable(nn.Module, ABC):
     """One table that takes any int64 as an id.
 
-    In train() a lookup gives unknown ids a row, and is for one thread at a time. In eval() it
-    changes nothing, has no gradient and reads zeros for unknown ids, from any number of threads.
+    In train() a lookup gives unknown ids a row, and is for one thread at a time. Under no_grad()
+    it changes nothing, and reads the rows that they would be given. In eval() it changes nothing,
+    has no gradient and reads zeros for unknown ids, from any number of threads.
     After `td.shard`, every lookup and its backward are collective, and for one thread only.
     """
 
     _reserved: _Lookup | None = None
-    _warned_of_no_grad = False
 
     def __init__(
         self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
@@ -108,8 +107,8 @@ class KeyedTable(nn.Module, ABC):
     def _dtype(self) -> torch.dtype: ...
 
     @abstractmethod
-    def _read(self, ids: Ints) -> torch.Tensor:
-        """The rows of distinct ids of this rank, as eval() gives them."""
+    def _read(self, ids: Ints, *, initial: bool) -> torch.Tensor:
+        """The rows of distinct ids of this rank. An unknown id has its `initial` row, or zeros."""
 
     @abstractmethod
     def _propose(self, ids: Ints, counts: Ints) -> Any:
@@ -118,6 +117,10 @@ class KeyedTable(nn.Module, ABC):
     @abstractmethod
     def _commit(self, proposal: Any) -> torch.Tensor:
         """The rest, once no rank has refused. Returns the rows."""
+
+    @abstractmethod
+    def _expect_recompute(self, node: Any, proposal: Any) -> None:
+        """Learns that the backward of `node`, a reentrant checkpoint, will repeat a lookup."""
 
     @abstractmethod
     def _leaf(self) -> torch.Tensor:
@@ -163,14 +166,9 @@ class KeyedTable(nn.Module, ABC):
         # After a reservation, the others are past the exchange that could tell them.
         return self._router.checking() if self._router and not self._reserved else nullcontext()
 
-    def _warn_of_no_grad(self) -> None:
-        if not (torch.is_grad_enabled() or self._warned_of_no_grad):
-            self._warned_of_no_grad = True
-            logger.warning(
-                "%s was looked up without gradients but in train() mode, where unknown ids get "
-                "rows and may evict trained ones. To evaluate or serve, call eval() first.",
-                self,
-            )
+    def _trains(self) -> bool:
+        """Whether a backward may follow a lookup now, which alone is a reason to give out rows."""
+        return self.training and (torch.is_grad_enabled() or enclosing_function() is not None)
 
     def _check_input(self, ids: torch.Tensor, *_: Any, **__: Any) -> object:
         """Raises what `forward` would for arguments that are malformed."""
@@ -178,23 +176,24 @@ class KeyedTable(nn.Module, ABC):
 
     def _look_up(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows of the distinct ids, and the place of each id among them."""
-        if self.training:
-            self._warn_of_no_grad()
+        if self._trains():
             reserved = self._reserved
             # A forward hook may have put other ids in place of those that were reserved for.
             lookup = reserved if reserved and reserved.input is ids else self._accept(ids)
             rows = _TrainingLookup.apply(self._leaf(), self, lookup.route, lookup.proposal)
+            if not torch.is_grad_enabled():
+                self._expect_recompute(enclosing_function(), lookup.proposal)
             places = lookup.places
         else:
             route, places = self._route(ids)
             with route.together():
-                rows = self._read(route.ids)
+                rows = self._read(route.ids, initial=self.training)
             rows = route.to_askers(rows)
         return rows.to(ids.device), torch.from_numpy(places).to(ids.device)
 
     def _accept(self, ids: torch.Tensor) -> _Lookup:
         route, places = self._route(ids)
-        with route.together():
+        with route.together(), interrupts.deferred():
             return _Lookup(ids, route, places, self._propose(route.ids, route.counts))
 
     @contextmanager
@@ -217,7 +216,7 @@ class KeyedTable(nn.Module, ABC):
         counts = np.bincount(places, minlength=len(distinct))
         if self._router is None:
             return Route(distinct, counts), places
-        tag = 3 * self._number + self.training * (1 + torch.is_grad_enabled())
+        tag = 3 * self._number + self.training + self._trains()
         owners = self._owners(self._router, distinct)
         return ShardedRoute(self._router, distinct, counts, owners, tag), places
 
@@ -249,7 +248,9 @@ class _TrainingLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: torch.Tensor, table: KeyedTable, route: Route, proposal: Any) -> Any:
         ctx.lookup = table, route, proposal
-        return route.to_askers(table._commit(proposal))
+        with interrupts.deferred():
+            rows = table._commit(proposal)
+        return route.to_askers(rows)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

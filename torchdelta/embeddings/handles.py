@@ -136,7 +136,7 @@ class KVTensor:
 
 
 def take_checkpoint(database: Database) -> RocksDBCheckpointHandle:
-    path = database.path.with_name(f"{database.path.name}.handle-{secrets.token_hex(6)}")
+    path = _new_path(database.path)
     try:
         database.checkpoint(path)
         claim = _claim(path)
@@ -153,6 +153,15 @@ def sweep_checkpoints(database: Database) -> None:
     for path in database.path.parent.glob(f"{database.path.name}.handle-*"):
         with suppress(OSError):
             _delete(path, _claim(path), os.getpid())
+
+
+def discard(path: Path, database: Path) -> None:
+    """Deletes a directory at one stroke. A crash leaves what `sweep_checkpoints` finds."""
+    shutil.rmtree(path.rename(_new_path(database)), ignore_errors=True)
+
+
+def _new_path(database: Path) -> Path:
+    return database.with_name(f"{database.name}.handle-{secrets.token_hex(6)}")
 
 
 def _claim(path: Path) -> int:

@@ -15,8 +15,9 @@ class KVEmbedding(KVTable):
     """`nn.Embedding` for any int64 ids, stored below `path` behind a cache of `cache_rows` rows.
 
     It has no parameters: each backward pass ends with one step of `optimizer` ("sgd",
-    "rowwise_adagrad" or "adam") on the rows that it reached. A new row is uniform within
-    `init_range` of zero, drawn from its id and `seed`. Rows are not in `state_dict()`.
+    "rowwise_adagrad" or "adam") on the rows that it reached, unless their gradient is not finite.
+    Under a GradScaler, set `scaler`. A new row is uniform within `init_range` of zero, drawn from
+    its id and `seed`. Rows are not in `state_dict()`.
 
     Raises TorchDeltaError if the database is locked or was made with other settings. In a job of
     several ranks that comes from `td.shard`, or else from the first use.

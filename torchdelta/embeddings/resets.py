@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from torchdelta.errors import TorchDeltaError
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
+from torchdelta.writes import announced_writes
 
 
 class Stepped(Protocol):
@@ -71,4 +72,5 @@ def reset_rows(optimizer: Optimizer, states: dict[str, torch.Tensor], rows: torc
             state._values().data[torch.isin(state._indices()[0], where)] = 0
         else:
             start = optimizer.defaults.get("initial_accumulator_value", 0) if key == "sum" else 0
-            state.data.index_fill_(0, where, start)
+            with announced_writes(state):
+                state.data.index_fill_(0, where, start)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -15,6 +16,13 @@ from torchdelta.embeddings.hashing import split_evenly
 from torchdelta.errors import TorchDeltaError, describe, name_ranks
 
 _REFUSED = -1  # In place of a lookup's tag.
+
+
+def is_one_of_several_ranks() -> bool:
+    """Whether this process's tables are yet to be sharded, even before its group is made."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size() > 1
+    return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 class Router:

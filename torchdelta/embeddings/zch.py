@@ -92,7 +92,7 @@ class ZchEmbeddingCollection(nn.Module):
             table = self[name]
             with table._checking():
                 table._check_input(*arguments)
-            if table.training:
+            if table._trains():
                 batches.setdefault(table, []).extend(arguments[:1])
         with ExitStack() as reservations:
             for table, own in batches.items():

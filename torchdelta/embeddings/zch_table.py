@@ -10,13 +10,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta import interrupts
+from torchdelta._compat import backward_id, memory_of
 from torchdelta.arguments import INT64_MAX, one_of, whole_number
 from torchdelta.arrays import Ints, no_ints, sparse_rows
 from torchdelta.embeddings import inputs, resets
 from torchdelta.embeddings.base import KeyedTable
-from torchdelta.embeddings.routing import Router
+from torchdelta.embeddings.routing import Router, is_one_of_several_ranks
 from torchdelta.embeddings.slots import Allotment, Ledger, Slots
 from torchdelta.errors import Misfit
+from torchdelta.writes import announced_writes
 
 _BUCKET_ROWS = 1024
 _MOST_BUCKETS = 256
@@ -49,17 +52,15 @@ class ZchTable(KeyedTable):
         super().__init__(embedding_dim, seed, num_buckets, init_range)
         self.num_embeddings = size
         self.eviction = one_of("eviction", eviction, "lru", "lfu", None)
-        # Numpy's zeros take no memory until written, so no rank pays for the rows that it drops.
-        self.weight = nn.Parameter(torch.from_numpy(np.zeros((size, embedding_dim), np.float32)))
+        self.weight = nn.Parameter(_zeros((size, embedding_dim), np.float32))
         for name, dtype in zip(Ledger._fields, (np.int64, np.int64, np.bool_), strict=True):
-            self.register_buffer(name, torch.from_numpy(np.zeros(size, dtype)))
+            self.register_buffer(name, _zeros((size,), dtype))
         self.register_buffer("clock", torch.tensor(0, device="cpu"))
         self.register_buffer("unapplied", torch.tensor(False, device="cpu"))
         self.register_buffer("settings", torch.tensor(list(self.layout.values()), device="cpu"))
         self._slots = self._new_slots(range(self.num_buckets))
         self._counts = {"hits": 0, "misses": 0, "evictions": 0}
         self._awaiting_backward: weakref.WeakSet[Allotment] = weakref.WeakSet()
-        self._stepping: weakref.ref[Optimizer] | None = None
         resets.follow_steps(self)
 
     @property
@@ -92,10 +93,11 @@ class ZchTable(KeyedTable):
                 f"rows must be from 0 to {self._slots.rows - 1:,}. Subtract `row_offset` from "
                 "global rows."
             )
-        if self._change_hooks:
-            lost, ids = self._slots.outdated(self._ledger(), places)
-            self._announce(ids, lost, ids)
-        self._slots.reload(self._ledger(), places)
+        with interrupts.deferred():
+            if self._change_hooks:
+                lost, ids = self._slots.outdated(self._ledger(), places)
+                self._announce(ids, lost, ids)
+            self._slots.reload(self._ledger(), places)
 
     def owners_of(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The raw id that has each of these rows of `weight`, and whether one has. Local."""
@@ -121,7 +123,7 @@ class ZchTable(KeyedTable):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_awaiting_backward": None, "_stepping": None}
+        return {**super().__getstate__(), "_awaiting_backward": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, "_awaiting_backward": weakref.WeakSet()})
@@ -132,7 +134,12 @@ class ZchTable(KeyedTable):
         return self.weight.dtype
 
     def _ledger(self) -> Ledger:
-        return Ledger(self.owners.numpy(), self.scores.numpy(), self.fresh.numpy())
+        """Writes through these views are announced, so they need not count as edits."""
+        return Ledger(
+            np.frombuffer(memory_of(self.owners), np.int64),
+            np.frombuffer(memory_of(self.scores), np.int64),
+            np.frombuffer(memory_of(self.fresh), np.bool_),
+        )
 
     def _new_slots(self, buckets: range) -> Slots:
         return Slots(self.num_embeddings, self.num_buckets, buckets, self.seed, self.eviction)
@@ -140,12 +147,16 @@ class ZchTable(KeyedTable):
     def _on_device(self, rows: Ints) -> torch.Tensor:
         return torch.from_numpy(rows).to(self.weight.device)
 
-    def _read(self, ids: Ints) -> torch.Tensor:
+    def _read(self, ids: Ints, *, initial: bool) -> torch.Tensor:
         rows, weight = self._slots.index.find(ids), self.weight.data
         if not len(weight):
             return weight.new_zeros(len(ids), self.embedding_dim)
+        unknown = (rows < 0).nonzero()[0]
         found = weight.index_select(0, self._on_device(np.maximum(rows, 0)))
-        return found.index_fill_(0, self._on_device((rows < 0).nonzero()[0]), 0)
+        if not initial:
+            return found.index_fill_(0, self._on_device(unknown), 0)
+        values = torch.from_numpy(self._initial_rows(ids[unknown])).to(weight)
+        return found.index_copy_(0, self._on_device(unknown), values)
 
     def _propose(self, ids: Ints, counts: Ints) -> Allotment:
         pending = [allotment.rows for allotment in self._awaiting_backward]
@@ -158,20 +169,29 @@ class ZchTable(KeyedTable):
         return self._slots.allot(self._ledger(), ids, counts, pending)
 
     def _commit(self, allotment: Allotment) -> torch.Tensor:
-        self._announce(allotment.ids, allotment.rows, allotment.evicted_ids)
-        weight, clock = self.weight.data, self.clock.numpy()
-        clock += 1
-        self._slots.record(self._ledger(), allotment, int(clock))
-        if len(allotment.new):
-            values = torch.from_numpy(self._initial_rows(allotment.ids[allotment.new])).to(weight)
-            weight.index_copy_(0, self._on_device(allotment.rows[allotment.new]), values)
-        self._counts["hits"] += int(allotment.counts.sum()) - len(allotment.new)
-        self._counts["misses"] += len(allotment.new)
-        self._counts["evictions"] += len(allotment.evicted_ids)
+        # A lookup inside backward is an activation checkpoint's, and has been counted once.
+        is_repeated = backward_id() is not None
+        if not is_repeated:
+            self.clock.numpy()[...] += 1
+        if len(allotment.new) or not is_repeated:
+            self._record(allotment)
         self._awaiting_backward.add(allotment)  # Only the graph holds it, and only if there is one.
-        if self._stepping and (optimizer := self._stepping()):  # This lookup is in a closure.
-            self._before_step(optimizer)
-        return weight.index_select(0, self._on_device(allotment.rows))
+        return self.weight.data.index_select(0, self._on_device(allotment.rows))
+
+    def _record(self, allotment: Allotment) -> None:
+        ids, rows, new, weight = allotment.ids, allotment.rows, allotment.new, self.weight
+        self._announce(ids, rows, allotment.evicted_ids)
+        self._slots.record(self._ledger(), allotment, max(int(self.clock), 1))
+        if len(new):
+            values = torch.from_numpy(self._initial_rows(ids[new])).to(weight.data)
+            with announced_writes(weight):
+                weight.data.index_copy_(0, self._on_device(rows[new]), values)
+        self._counts["hits"] += int(allotment.counts.sum()) - len(new)
+        self._counts["misses"] += len(new)
+        self._counts["evictions"] += len(allotment.evicted_ids)
+
+    def _expect_recompute(self, node: Any, allotment: Allotment) -> None:
+        node.metadata.setdefault("torchdelta", []).append(allotment)  # So the graph holds it.
 
     def _leaf(self) -> torch.Tensor:
         return self.weight
@@ -190,16 +210,14 @@ class ZchTable(KeyedTable):
 
     def _before_step(self, optimizer: Optimizer) -> None:
         states = resets.row_states(optimizer, self.weight)
-        self._stepping = weakref.ref(optimizer)
         ledger = self._ledger()
-        rows = self._slots.fresh_rows(ledger)
-        if len(rows):
-            self._announce(ledger.owners[rows], rows, no_ints())
-            resets.reset_rows(optimizer, states, torch.from_numpy(rows))
-            self._slots.clear_fresh(ledger, rows)
+        with interrupts.deferred():
+            if len(rows := self._slots.fresh_rows(ledger)):
+                self._announce(ledger.owners[rows], rows, no_ints())
+                resets.reset_rows(optimizer, states, torch.from_numpy(rows))
+                self._slots.clear_fresh(ledger, rows)
 
     def _after_step(self) -> None:
-        self._stepping = None
         self.unapplied.numpy()[...] = False
         # A graph that is merely kept would protect rows here, and not in a resumed run.
         self._awaiting_backward.clear()
@@ -224,7 +242,7 @@ class ZchTable(KeyedTable):
             if isinstance(value, torch.Tensor):
                 if value.shape[:1] == (self.num_embeddings,) != (self._slots.rows,):
                     value = state[prefix + name] = value[own]
-                replaced |= name != "weight" and value.data_ptr() != getattr(self, name).data_ptr()
+                replaced |= name != "weight" and not value.is_set_to(getattr(self, name))
         super()._load_from_state_dict(state, prefix, *args)
         self._awaiting_backward.clear()
         if replaced:
@@ -239,3 +257,9 @@ class ZchTable(KeyedTable):
                 f"Table {name or type(self).__name__!r} was saved with {'; '.join(differences)}. "
                 "Its rows would mean something else: build it with the saved settings."
             )
+
+
+def _zeros(shape: tuple[int, ...], dtype: type) -> torch.Tensor:
+    """Numpy's take no memory until written, so no rank pays for the rows that `td.shard` drops."""
+    zeros = torch.from_numpy(np.zeros(shape, dtype))
+    return zeros if is_one_of_several_ranks() else zeros.clone()  # Only torch's show their writes.

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
+from torchdelta import interrupts
 from torchdelta.pipeline.position import Bookmark
 from torchdelta.pipeline.reading import Reader
 from torchdelta.pipeline.referee import Farewell, Fault
@@ -81,11 +84,18 @@ class Board:
         clean_up_is_next = self.opened and self.opened.is_closed and not self.holds
         return not (self.fetching or clean_up_is_next)
 
-    def await_fetcher(self, is_done: Callable[[], object], timeout: float) -> bool:
+    def await_news(self, is_done: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Waits, with the lock held. Ctrl-C ends the wait."""
+        return interrupts.wait(partial(self.for_callers.wait_for, is_done), timeout)
+
+    def await_fetcher(
+        self, is_done: Callable[[], object], timeout: float, *, is_interruptible: bool = False
+    ) -> bool:
         """Waits, with the lock held, for something that the fetching thread brings about."""
+        wait: Any = self.await_news if is_interruptible else self.for_callers.wait_for
         self.watchers += 1
         try:
-            return bool(self.for_callers.wait_for(lambda: is_done() or self.farewell, timeout))
+            return bool(wait(lambda: is_done() or self.farewell, timeout))
         finally:
             self.watchers -= 1
 

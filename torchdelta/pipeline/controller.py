@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from torchdelta import interrupts
 from torchdelta.errors import PositionError, Preempted, TorchDeltaError
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.board import Fetched
 from torchdelta.pipeline.crew import Crew
-from torchdelta.pipeline.hook_runner import HookRunner
+from torchdelta.pipeline.hook_runner import BEFORE_HOOKS, HookRunner
 from torchdelta.pipeline.hooks import Boundary, Hook
 from torchdelta.pipeline.pauses import Pauses
 from torchdelta.pipeline.placement import Shared
@@ -53,20 +54,21 @@ class Controller(Shared):
         tracker: ModelDeltaTracker | None,
         hooks: dict[str, Hook],
         *,
-        prefetch: int,
+        prefetch: int | None,
         auto_boundary: bool,
     ) -> None:
         super().__init__(crew.pid, needs_training_thread=bool(hooks or tracker))
         self.crew, self.tracker = crew, tracker
         self.pauses, self.runner = Pauses(crew), HookRunner(hooks, crew)
         self.position, self.rewinds = Position(), 0
-        warm = tracker.prefetch if tracker and prefetch else None
+        warm = tracker.prefetch if tracker else None
         self._supply, self.auto_boundary = Supply(crew, prefetch, warm), auto_boundary
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
         self._loop: int | None = None  # The id of the live Batches, which we must not keep alive.
         self._interrupted = False  # An error left the loop, and the next loop goes on from there.
-        self._boundary_owed = self._rewound = False
+        self._boundary_owed = False  # Whether hooks may be due before the next batch.
+        self._is_resuming = self._rewound = False
         self._resumed: rng.RngState | None = None
         self._rng_before_pass: rng.RngState | None = None
         weakref.finalize(self, crew.stop)
@@ -84,11 +86,12 @@ class Controller(Shared):
     def begin(self, source: Any, *, can_rewind: bool = True) -> Batches:
         self.check_caller()
         self._refuse_inside_hook("start a pass")
-        self.pauses.resume_own()
-        if source is not self._supply.source or not (self._interrupted or is_one_shot(source)):
-            self.leave_pass()
-        batches = Batches(self, source, can_rewind)
-        self._loop, self._rewound = id(batches), False
+        with interrupts.deferred():
+            self.pauses.resume_own()
+            if source is not self._supply.source or not (self._interrupted or is_one_shot(source)):
+                self.leave_pass()
+            batches = Batches(self, source, can_rewind)
+            self._loop, self._rewound = id(batches), False
         return batches
 
     def next(self, batches: Batches) -> Any:
@@ -96,87 +99,88 @@ class Controller(Shared):
             raise TorchDeltaError("a newer pass has replaced this iterator. Use one at a time.")
         self.check_caller()
         self._refuse_inside_hook("ask for a batch")
-        self._interrupted = True
-        self.pauses.refuse_own()
-        if self._boundary_owed:
-            self._boundary_owed = False
-            self._end_step()
-        while not batches.ended:
-            if self._supply.current is None:
-                self._open_pass(batches)
-            if (fetched := self._peek()) is None:
-                batches.ended = self._end_pass()
-                continue
-            if self.tracker:
-                self.tracker.observe(fetched.batch)  # First, so that a refused batch is not lost.
-            self._supply.take()
-            self._hand_over(Phase.WITHIN, step=self._front.step + 1, bookmark=fetched.bookmark)
-            self._interrupted = False
-            return fetched.batch
-        self._loop, self._interrupted = None, False
-        raise StopIteration
+        with interrupts.deferred():
+            self._interrupted = True
+            try:
+                return self._next(batches)
+            except KeyboardInterrupt:
+                self._interrupted = False  # As after a `break`: it may have ended the workers too.
+                raise
 
     def step_done(self) -> None:
         self.check_caller()
         self._refuse_inside_hook("call `step_done()`")
         if self.auto_boundary:
             raise TorchDeltaError("`step_done()` needs a stage built with `auto_boundary=False`.")
-        self._end_epochs()  # Left over if a hook raised.
-        if not self._untrained:
-            raise TorchDeltaError(
-                "`step_done()` was called more often than batches were handed over. Call it once "
-                "after each training step."
-            )
-        self._move_to(self._untrained.popleft())
-        self._end_step()
-        self._end_epochs()
+        with interrupts.deferred():
+            self._finish_boundary()  # These two are left over if a hook raised.
+            self._end_epochs()
+            if not self._untrained:
+                raise TorchDeltaError(
+                    "`step_done()` was called more often than batches were handed over. Call it "
+                    "once after each training step."
+                )
+            self._reach_boundary(self._untrained.popleft())
+            self._finish_boundary()
+            self._end_epochs()
 
     def loop_left(self, loop: int) -> None:
         if loop == self._loop and self.is_in_own_process:
-            self._loop = None
-            if not (self._interrupted or is_one_shot(self._supply.source)):
-                self.leave_pass()
+            with interrupts.deferred():
+                self._loop = None
+                if not (self._interrupted or is_one_shot(self._supply.source)):
+                    self.leave_pass()
 
     def leave_pass(self) -> None:
         """Gives up the pass under way, if any, and its batches that are pulled but not trained."""
-        if self._supply.current is not None:
-            self._supply.close()
-            while self._untrained and self._untrained[-1].phase is Phase.WITHIN:
-                self._untrained.pop()
-        self._boundary_owed = self._interrupted = False
-        self._rng_before_pass = None
+        with interrupts.deferred():
+            if self._supply.current is not None:
+                self._supply.close()
+                while self._untrained and self._untrained[-1].phase is Phase.WITHIN:
+                    self._untrained.pop()
+                # A `break` makes no boundary, but one that has begun is finished.
+                self._boundary_owed &= self.runner.last != BEFORE_HOOKS
+            self._interrupted, self._rng_before_pass = False, None
 
     def state_dict(self, source: Any) -> dict[str, Any]:
-        state = self._rng_before_pass
-        if self._resumed and self.position.phase is not Phase.BEFORE:
+        position, state = self.position, self._rng_before_pass
+        if self._resumed and position.phase is not Phase.BEFORE:
             state = self._resumed
+        is_ahead = state or self._is_resuming or self._untrained or self._supply.has_read_ahead
         state = state or rng.capture(rng.generators_of(source))
-        return self.position.to_state(state, self.crew.team.size)
+        if position.bookmark and not is_ahead:  # The loop may share the source's generators.
+            bookmark = position.bookmark._replace(generators=tuple(state["generators"]))
+            position = replace(position, bookmark=bookmark)
+        return position.to_state(state, self.crew.team.size, self.runner.last)
 
     def load(self, state: Mapping[str, Any], source: Any) -> None:
         """Goes to a saved position. A live loop goes on from there."""
         position, resumed, world_size = Position.from_state(state)
-        self._rewind()
-        if world_size == self.crew.team.size:
-            self._resumed = resumed
-            rng.apply(resumed, rng.generators_of(source))
-        else:
-            if position.phase is Phase.WITHIN:
-                logger.warning(
-                    "The position was saved by %d ranks, and there are now %d, so epoch %d starts "
-                    "again from its first batch.",
-                    *(world_size, self.crew.team.size, position.epoch),
-                )
-            self._resumed, position = None, position.epoch_restarted()
-        self._move_to(position)
+        with interrupts.deferred():
+            self._rewind()
+            if world_size == self.crew.team.size:
+                self._resumed = resumed
+                rng.apply(resumed, rng.generators_of(source))
+            else:
+                if position.phase is Phase.WITHIN:
+                    logger.warning(
+                        "The position was saved by %d ranks, and there are now %d, so epoch %d "
+                        "starts again from its first batch.",
+                        *(world_size, self.crew.team.size, position.epoch),
+                    )
+                self._resumed, position = None, position.epoch_restarted()
+            self._reach_boundary(position, state.get("last_hook"))
+            self._is_resuming = True
 
     def restart_epoch(self) -> None:
-        self._rewind()
-        self._move_to(self.position.epoch_restarted())
+        with interrupts.deferred():
+            self._rewind()
+            self._move_to(self.position.epoch_restarted())
 
     def rest(self) -> None:
         if self.is_in_own_process:
-            self._supply.rest()
+            with interrupts.deferred():
+                self._supply.rest()
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
@@ -185,7 +189,7 @@ class Controller(Shared):
         with board.fetching_held(), board.clocks_stopped():
             with board.lock:
                 if self.loop_thread not in (None, threading.get_ident()) and not (
-                    board.for_callers.wait_for(self._is_between_steps, self.crew.timeout)
+                    board.await_news(self._is_between_steps, self.crew.timeout)
                 ):
                     raise TorchDeltaError(
                         f"the training step did not end within {self.crew.timeout:g} s. Make this "
@@ -242,6 +246,27 @@ class Controller(Shared):
         if self.runner.running:
             raise TorchDeltaError(f"a hook cannot {action} on the stage that runs it.")
 
+    def _next(self, batches: Batches) -> Any:
+        self.pauses.refuse_own()
+        while not batches.ended:
+            if self._boundary_owed:  # Asked again each time, since a hook may restore.
+                self._finish_boundary(batches.source)
+                continue
+            if self._supply.current is None:
+                self._open_pass(batches)
+            if (fetched := self._peek()) is None:
+                batches.ended = self._end_pass()
+                continue
+            if self.tracker:
+                self.tracker.observe(fetched.batch)  # First, so that a refused batch is not lost.
+            interrupts.check()  # The last moment at which the batch does not count as trained.
+            self._supply.take()
+            self._hand_over(Phase.WITHIN, step=self._front.step + 1, bookmark=fetched.bookmark)
+            self._interrupted = False
+            return fetched.batch
+        self._loop, self._interrupted = None, False
+        raise StopIteration
+
     def _open_pass(self, batches: Batches) -> None:
         if self._rewound and not batches.can_rewind:
             raise PositionError(
@@ -268,9 +293,9 @@ class Controller(Shared):
     def _hand_over(self, phase: Phase, **changes: Any) -> None:
         position = self._pass_origin = replace(self._pass_origin, phase=phase, **changes)
         self._resumed = self._rng_before_pass = None
+        self._is_resuming = False
         if self.auto_boundary and phase is Phase.WITHIN:
-            self._move_to(position)
-            self._boundary_owed = True
+            self._reach_boundary(position)
         else:
             self._untrained.append(position)
 
@@ -278,31 +303,46 @@ class Controller(Shared):
         """Whether the loop is over: a hook that restores sends it back instead."""
         self._supply.close(at_end=True)
         if self.position.phase is Phase.ENDED and not self._untrained:
-            # Its boundary has fired already, though a crash may have cut the later hooks off.
-            resumed, self._resumed = self._resumed, None
-            if resumed:
-                self.runner.fire(
-                    Boundary(self.position.step, self.position.epoch, True), again=True
-                )
+            self._resumed, self._is_resuming = None, False  # Its boundary has fired already.
             self._move_to(self.position.next_epoch())
             return True
         self._hand_over(Phase.ENDED)
         return self._end_epochs()
 
-    def _end_step(self) -> None:
-        if self.tracker:
-            self.tracker.step()
-        self.runner.fire(Boundary(self.position.step, self.position.epoch))
-
     def _end_epochs(self) -> bool:
         while self._untrained and self._untrained[0].phase is Phase.ENDED:
-            ended = self._untrained.popleft()
-            self._move_to(ended)
-            self.runner.fire(Boundary(ended.step, ended.epoch, end_of_epoch=True))
+            self._reach_boundary(ended := self._untrained.popleft())
+            self._finish_boundary()
             if self.position is not ended:
                 return False
             self._move_to(ended.next_epoch())
         return True
+
+    def _reach_boundary(self, position: Position, last_hook: str | None = BEFORE_HOOKS) -> None:
+        self._move_to(position)
+        self.runner.go_to(last_hook)
+        self._boundary_owed = True
+
+    def _finish_boundary(self, source: Any = None) -> None:
+        """Runs the hooks that have not had the position's boundary yet."""
+        if not self._boundary_owed:
+            return
+        position, resumed = self.position, self._resumed
+        boundary = Boundary(position.step, position.epoch, position.phase is Phase.ENDED)
+        is_new = self.runner.last == BEFORE_HOOKS and not self._is_resuming
+        if self.tracker and is_new and not boundary.end_of_epoch:
+            self.tracker.step()
+        # The hooks draw from the saved RNG, and the pass then goes on from where they leave it.
+        takes_rng = resumed is not None and position.phase is not Phase.BEFORE
+        if resumed and takes_rng:
+            rng.apply(resumed, rng.generators_of(source))
+            self._resumed = None
+        try:
+            self.runner.fire(boundary, catching_up=self._is_resuming and boundary.end_of_epoch)
+        finally:
+            if takes_rng and not self.runner.has_moved:
+                self._resumed = rng.capture(rng.generators_of(source))
+        self._boundary_owed = self.runner.has_moved
 
     def _move_to(self, position: Position) -> None:
         self.position = position

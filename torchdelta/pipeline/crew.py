@@ -7,6 +7,7 @@ import threading
 
 import torch.distributed as dist
 
+from torchdelta import interrupts
 from torchdelta.comm import Team
 from torchdelta.errors import RankError, SyncTimeoutError, TorchDeltaError, describe
 from torchdelta.pipeline.agreement import Agreement
@@ -54,14 +55,16 @@ class Crew:
         """Connects the ranks, once. Collective. A failure is left on the board, for a wait."""
         if self._team or self.board.farewell:
             return
-        self._team = self.team
-        try:
-            self._agreement = Agreement(self.board, self._team, self.timeout, self.pause_timeout)
-        except RankError as error:
-            is_timeout = isinstance(error, SyncTimeoutError)
-            self.board.fault = Fault(is_timeout, str(error), error.step, error.ranks)
-        else:
-            self._fetcher = Fetcher(self.board)
+        with interrupts.deferred():
+            team = self.team
+            try:
+                self._agreement = Agreement(self.board, team, self.timeout, self.pause_timeout)
+            except RankError as error:
+                is_timeout = isinstance(error, SyncTimeoutError)
+                self.board.fault = Fault(is_timeout, str(error), error.step, error.ranks)
+            else:
+                self._fetcher = Fetcher(self.board)
+            self._team = team
 
     def meeting(self, topic: str, patience: float | None = None) -> Meeting:
         self.start()
@@ -80,7 +83,7 @@ class Crew:
         """Tells the other ranks, and ends the threads. A hung fetch delays it by a second."""
         if os.getpid() != self.pid:
             return
-        with self.board.lock:
+        with interrupts.deferred(), self.board.lock:
             if self.board.farewell:
                 return
             self.board.farewell = Farewell(step, None if error is None else describe(error))

@@ -29,7 +29,7 @@ class Hook(ABC):
     """Whether `due` answers alike on all ranks. If not, they vote at each boundary."""
 
     catches_up = False
-    """Whether a run that resumes from an epoch's end offers this hook that boundary again."""
+    """Whether a run that resumes from an epoch's end offers it that boundary, even if it had it."""
 
     def attach(self, stage: Stage) -> None:  # noqa: B027
         """Called once, when the stage is built."""
@@ -55,9 +55,9 @@ class _Adapted(Hook):
     def __init__(self, target: Any) -> None:
         self._target = target
         self.predictable = getattr(target, "predictable", not hasattr(target, "due"))
-        for method in ("attach", "due", "close"):
-            if hasattr(target, method):
-                setattr(self, method, getattr(target, method))
+        for member in ("catches_up", "attach", "due", "source_failed", "close"):
+            if hasattr(target, member):
+                setattr(self, member, getattr(target, member))
 
     def __call__(self, boundary: Boundary) -> None:
         self._target(boundary)

@@ -76,7 +76,7 @@ class Meeting:
             with suppress(PeerFailedError, SyncTimeoutError):
                 self._exchange(None, list, self._patience, error)
             vars(error)[_KNOWN_TO_PEERS] = True
-        else:
+        elif self.team.size > 1:
             self._channel.close()  # An interrupt must not wait for anyone.
 
     def _exchange(

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torchdelta import interrupts
 from torchdelta.errors import SyncTimeoutError, TorchDeltaError
 from torchdelta.pipeline.crew import Crew
 
@@ -28,7 +29,7 @@ class Pauses:
             return self._finished_seconds + ongoing
 
     def pause(self) -> None:
-        with self._board.lock:
+        with interrupts.deferred(), self._board.lock:
             thread = self._enter()
             if self._switched_by is None:
                 self._switched_by = thread
@@ -36,23 +37,27 @@ class Pauses:
                 self._leave(thread)
 
     def resume(self) -> None:
-        with self._board.lock:
+        with interrupts.deferred(), self._board.lock:
             thread, self._switched_by = self._switched_by, None
             if thread is not None:
                 self._leave(thread)
 
     def resume_own(self) -> None:
-        with self._board.lock:
+        with interrupts.deferred(), self._board.lock:
             if self._switched_by == threading.get_ident():
                 self.resume()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        thread = self._enter()
+        thread = None
         try:
+            with interrupts.deferred():
+                thread = self._enter()
             yield
         finally:
-            self._leave(thread)
+            with interrupts.deferred():
+                if thread is not None:
+                    self._leave(thread)
 
     def refuse_own(self) -> None:
         if self._board.pausers and threading.get_ident() in self._board.pausers:
@@ -78,7 +83,7 @@ class Pauses:
 
     def _await_fetch(self) -> None:
         board, timeout = self._board, self._crew.timeout
-        if not board.await_fetcher(lambda: not board.fetching, timeout):
+        if not board.await_fetcher(lambda: not board.fetching, timeout, is_interruptible=True):
             rank, step = self._crew.team.rank, board.current.ready + 1
             raise SyncTimeoutError(
                 f"rank {rank} cannot pause: its fetch for step {step:,} has not returned after "

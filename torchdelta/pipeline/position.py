@@ -57,10 +57,13 @@ class Position:
             return replace(self, phase=Phase.BEFORE, bookmark=None)
         return replace(self, bookmark=None)
 
-    def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:
+    def to_state(
+        self, rng: RngState, world_size: int, last_hook: str | None = None
+    ) -> dict[str, Any]:
         bookmark = self.bookmark and self.bookmark._asdict()
         fields = {**vars(self), "phase": self.phase.value, "bookmark": bookmark}
-        return {"format": FORMAT, **fields, "world_size": world_size, "rng": rng}
+        fields |= {"world_size": world_size, "rng": rng, "last_hook": last_hook}
+        return {"format": FORMAT, **fields}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> tuple[Position, RngState, int]:

@@ -1,4 +1,4 @@
-"""Noticing a source that draws from the global RNG while the trainer may do so too."""
+"""Noticing that a source draws from the global RNG, when the user has it fetched ahead."""
 
 from __future__ import annotations
 
@@ -35,6 +35,6 @@ class RaceProbe:
             self._left = 0
             logger.warning(
                 "The source draws from the global RNG while it is prefetched, which races with the "
-                "trainer's own draws, such as dropout. For runs that repeat exactly, give the "
-                "source its own generator or workers, or set `prefetch=0`."
+                "trainer's own draws, such as dropout. For runs that repeat exactly, leave "
+                "`prefetch` out, or give the source its own generator or workers."
             )

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
+from torchdelta import interrupts
 from torchdelta.arguments import timeout_seconds, whole_number
 from torchdelta.errors import TorchDeltaError
 from torchdelta.pipeline.controller import Controller
@@ -36,7 +37,7 @@ class Stage:
         *,
         tracker: ModelDeltaTracker | None = None,
         hooks: Iterable[Callable[[Boundary], object]] = (),
-        prefetch: int = 4,
+        prefetch: int | None = None,
         group: dist.ProcessGroup | None = None,
         pause_timeout: float | timedelta = DEFAULT_TIMEOUT,
         auto_boundary: bool = True,
@@ -45,7 +46,7 @@ class Stage:
             raise TypeError(f"`source` must be iterable, like a DataLoader, not {source!r}.")
         if tracker is not None and not isinstance(tracker, ModelDeltaTracker):
             raise TypeError(f"`tracker` must be a ModelDeltaTracker, not {type(tracker).__name__}.")
-        prefetch = whole_number("prefetch", prefetch, low=0)
+        prefetch = None if prefetch is None else whole_number("prefetch", prefetch, low=0)
         timeout = timeout_seconds("timeout", timeout)
         pause_timeout = timeout_seconds("pause_timeout", pause_timeout)
         crew, named = Crew(_checked_group(group), timeout, pause_timeout), named_hooks(hooks)
@@ -111,7 +112,8 @@ class Stage:
 
     def gather_stats(self) -> list[Stats]:
         """Every rank's `stats()`. Collective, on the training thread, before shutdown."""
-        return list(self._controller.crew.meeting("gather_stats()").agree(self.stats()))
+        with interrupts.deferred():
+            return list(self._controller.crew.meeting("gather_stats()").agree(self.stats()))
 
     def shutdown(self) -> None:
         """Ends the helper threads, and closes the hooks, which wait for their last writes.
@@ -141,7 +143,8 @@ class FullSync(Stage, IterDataPipe[Any]):
         timeout: The seconds that ranks wait for each other's batch, pauses and hooks aside.
         tracker: Sees each batch as it is handed over.
         hooks: Run in order at each boundary for which they are due.
-        prefetch: How many batches to fetch ahead. With 0, each is fetched on demand.
+        prefetch: How many batches to fetch ahead. With 0, each is fetched on demand. By default it
+            is 4 for a source where that cannot change what the loop sees, and else 0.
         group: The ranks that take part; by default all.
         pause_timeout: The seconds for which pauses and hooks may hold up one step.
         auto_boundary: False for a trainer that pulls batches ahead and calls `step_done()`.

@@ -16,6 +16,7 @@ from torchdelta.pipeline.crew import Crew
 from torchdelta.pipeline.position import Bookmark, Phase, Position
 from torchdelta.pipeline.race import RaceProbe
 from torchdelta.pipeline.reading import read_pass
+from torchdelta.pipeline.sources import default_prefetch
 
 logger = logging.getLogger("torchdelta")
 
@@ -24,14 +25,16 @@ _LINGER = 0.05
 
 
 class Supply:
-    def __init__(self, crew: Crew, prefetch: int, warm: Callable[[Any], None] | None) -> None:
+    def __init__(
+        self, crew: Crew, prefetch: int | None, warm: Callable[[Any], None] | None
+    ) -> None:
         self.current: Pass | None = None
         self.source: Any = None
         self.data_wait = self.peer_wait = 0.0
         self.dropped = 0
         self._crew, self._board, self._prefetch = crew, crew.board, prefetch
-        self._warm = warm
-        self._probe = RaceProbe(enabled=prefetch > 0)
+        self._warm, self._depth = warm, 0
+        self._probe = RaceProbe(enabled=bool(prefetch))  # The default never races.
         self._last_taken: Bookmark | None = None
         self._resumed_at: Bookmark | None = None
         self._from_start = True
@@ -41,9 +44,16 @@ class Supply:
         """Whether the latest pass ended, on all ranks, because some source raised."""
         return self._board.current.finished and self._board.current.fault is not None
 
+    @property
+    def has_read_ahead(self) -> bool:
+        """Whether the source has been asked for more than was handed over."""
+        return self._board.current.allowed > self._board.current.taken
+
     def open(self, source: Any, position: Position, resumed: rng.RngState | None) -> None:
         self._crew.start()
-        step, reader = position.step, read_pass(source, position, resumed, self._warm)
+        self._depth = default_prefetch(source) if self._prefetch is None else self._prefetch
+        warm = self._warm if self._depth else None
+        step, reader = position.step, read_pass(source, position, resumed, warm)
         self.source = source
         is_mid_pass = bool(resumed) and position.phase is Phase.WITHIN
         self._from_start = not is_mid_pass and position.phase is not Phase.ENDED
@@ -84,7 +94,7 @@ class Supply:
                 with self._probe.watching():
                     self._allow(current, current.taken + 1)
                     board.await_fetcher(lambda: current.answered_at, _LINGER)
-            self._allow(current, current.taken + self._prefetch)
+            self._allow(current, current.taken + self._depth)
 
     def close(self, *, at_end: bool = False) -> None:
         """Ends the pass. Unless its end is agreed, the other ranks learn that this one left."""
@@ -127,12 +137,10 @@ class Supply:
         probe = nullcontext() if self._last_taken is None else self._probe.watching()
         with self._waiting(current), probe:
             self._allow(current, current.taken + 1)
-            board.for_callers.wait_for(lambda: can_go_on() or board.fault or board.farewell)
+            board.await_news(lambda: can_go_on() or board.fault or board.farewell)
             if board.fault and not board.fault.is_timeout and has_outcome():
                 # A peer that has finished is no reason to cut this rank's pause short.
-                board.for_callers.wait_for(
-                    lambda: can_go_on() or board.farewell, crew.pause_timeout
-                )
+                board.await_news(lambda: can_go_on() or board.farewell, crew.pause_timeout)
         if board.farewell or not can_go_on():
             raise crew.error()
 
@@ -155,7 +163,7 @@ class Supply:
     def _undo_prefetch(self, current: Pass) -> None:
         """Rewinds the source's generators, or the next pass would depend on the prefetch's luck."""
         board, last = self._board, self._last_taken or self._resumed_at
-        if last and last.generators and not board.farewell:
+        if last and last.generators and self.has_read_ahead and not board.farewell:
             rewind = partial(rng.set_generators, rng.generators_of(self.source), last.generators)
             # At once if possible, so as not to undo a seeding that the program does next.
             if not board.await_fetcher(lambda: not board.fetching, _SETTLE):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchdelta import interrupts
 from torchdelta.capture.hook import VersionHook
 from torchdelta.pipeline import Boundary
 from torchdelta.publish.recorder import PublishRecorder
@@ -64,6 +65,6 @@ class DeltaPublish(VersionHook):
         self._publish(step)
 
     def _publish(self, step: int | None) -> None:
-        with self._together("publishing") as meeting:
+        with interrupts.deferred(), self._together("publishing") as meeting:
             self._settle()
             self._capture(meeting, self._step_for(step), {})

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torchdelta.arrays import Ints
 from torchdelta.capture.comparing import rows_unlike
 from torchdelta.capture.growth import Growth, Tip
-from torchdelta.capture.inventory import Entry
+from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.recorder import PUBLISH, Recorder
 from torchdelta.errors import CheckpointError, Damaged
 from torchdelta.pipeline.meeting import Meeting
@@ -56,6 +56,10 @@ class PublishRecorder(Recorder):
             stored = meeting.try_on_hub(lambda: self.log.manifest(number).to_json())
             self.tip, self._inherited = Tip(Manifest.from_json(stored), Growth()), number
         return number
+
+    def _patches(self, inventory: Inventory, rows: Mapping[str, Ints]) -> dict[str, Ints]:
+        is_inherited = self.tip is not None and self.tip.manifest.number == self._inherited
+        return {} if is_inherited else super()._patches(inventory, rows)
 
     def _complete(
         self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ints]

@@ -6,21 +6,25 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import partial
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from torchdelta.arguments import is_number
+from torchdelta.arguments import is_number, timeout_seconds
 from torchdelta.capture.inventory import Inventory
-from torchdelta.capture.loading import ModelLoad, is_of_model
+from torchdelta.capture.loading import ModelLoad
+from torchdelta.capture.module_state import BuiltBuffers
 from torchdelta.errors import CheckpointError, Damaged, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.gate import Gate
 from torchdelta.storage.arena import Arena
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
-from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.manifest import Manifest, is_of_model
 
 logger = logging.getLogger("torchdelta")
 
@@ -28,7 +32,7 @@ _DECODED_AHEAD_BYTES = 128 << 20
 _LONGEST_RETRY = 5.0
 _RETRY_SECONDS = 2.0  # The next poll tries again.
 _LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.02, 0.5  # A store bills each request.
-_CLOSE_SECONDS = 60.0
+_CLOSE_SECONDS = _FIRST_VERSION_SECONDS = 60.0
 
 
 class Subscriber:
@@ -48,7 +52,7 @@ class Subscriber:
         self._served: Manifest | None = None
         self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
         self._is_torn = False
-        self._arena = Arena()
+        self._arena, self._buffers = Arena(), BuiltBuffers(model)
         self._gate, self._polling, self._closed = Gate(), threading.Lock(), threading.Event()
         self._follower: threading.Thread | None = None
 
@@ -97,11 +101,10 @@ class Subscriber:
 
     def follow(self, interval: float | None = None) -> Subscriber:
         """Starts a thread that polls until `close()`: by default every 0.02 s, or 0.5 s by URL."""
-        if interval is None:
-            interval = _LOCAL_INTERVAL if self._log.directory.is_local else _REMOTE_INTERVAL
+        interval = self._interval if interval is None else interval
         if not (is_number(interval) and interval > 0):
             raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")
-        if self._follower is None or not self._follower.is_alive():  # A fork leaves it behind.
+        if not self._is_following:
             self._closed = threading.Event()
             self._follower = threading.Thread(
                 target=self._follow, args=(interval, self._closed), name="torchdelta-follow"
@@ -110,8 +113,14 @@ class Subscriber:
         return self
 
     @contextmanager
-    def read(self) -> Iterator[nn.Module]:
-        """A block in which the model is one whole version. Any number may be open, and may nest."""
+    def read(self, timeout: float | timedelta = _FIRST_VERSION_SECONDS) -> Iterator[nn.Module]:
+        """A block in which the model is one whole version. Any number may be open, and may nest.
+
+        Before the first version it waits for one, and polls unless a thread follows. After
+        `timeout` seconds, or at once if the version is of another model, it raises CheckpointError.
+        """
+        if self._served is None:
+            self._await_first(timeout_seconds("timeout", timeout))
         with self._gate.reading():
             if self._is_torn:
                 raise CheckpointError(
@@ -133,6 +142,31 @@ class Subscriber:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _interval(self) -> float:
+        return _LOCAL_INTERVAL if self._log.directory.is_local else _REMOTE_INTERVAL
+
+    @property
+    def _is_following(self) -> bool:
+        follower = self._follower
+        return follower is not None and follower.is_alive()  # A fork leaves it behind.
+
+    def _await_first(self, timeout: float) -> None:
+        end = time.monotonic() + timeout
+        while True:
+            if not (self._is_following or self._is_torn):
+                self.poll()
+            if self._served or self._is_torn:
+                return
+            if isinstance(error := self.error, Misfit):
+                raise Misfit(str(error))
+            if (left := end - time.monotonic()) <= 0:
+                cause = error or "Check the path, and that the trainer publishes there."
+                raise CheckpointError(
+                    f"no version of {self._log} is loaded after {timeout:g} s. {cause}"
+                )
+            time.sleep(min(left, _LOCAL_INTERVAL if self._is_following else self._interval))
 
     def _follow(self, interval: float, closed: threading.Event) -> None:
         nap = 0.0
@@ -194,15 +228,19 @@ class Subscriber:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
-            live = Inventory(self._model, None, for_serving=True)
-            with chain.distrusted():
-                load = ModelLoad(chain, live)
+            inventory, load = partial(Inventory, self._model, None, for_serving=True), None
+            with chain.distrusted(), suppress(Misfit):
+                load = ModelLoad(chain, inventory())
             if chain.route.is_short_cut:
                 chain.decode_ahead(self._arena, _DECODED_AHEAD_BYTES)
             # Tensors made in inference mode can be written only in it, and it is set by thread.
-            is_frozen = any(tensor.is_inference() for tensor in self._model.parameters())
+            parameters = (each for each in self._model.parameters() if not is_lazy(each))
+            is_frozen = any(each.is_inference() for each in parameters)
             with torch.inference_mode(is_frozen), self._gate.writing():
-                load.load_module_state()
+                with ExitStack() as undo, chain.distrusted():
+                    load = load or ModelLoad.reshaping(chain, inventory, self._buffers, undo)
+                    load.try_out(undo)
+                    undo.pop_all()
                 try:
                     load.apply()
                 except BaseException:

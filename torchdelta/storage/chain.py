@@ -63,10 +63,7 @@ class Chain:
         self.specs = {name: spec for name, spec in manifest.tensors.items() if wanted(name)}
         self.route = Route(log, manifest, self.specs, since)
         log.refuse_damaged(self.route.files)
-        own = [file for file in manifest.files if file.state_of == rank]
-        if not own:
-            raise self.route.damaged(f"it has no state for rank {rank}")
-        self._own = log.load(own[0])
+        self._rank, self._own = rank, self._state_file(rank)
         self._held: list[list[Layer] | None] = []
         self._id_spans: dict[tuple[int, str], tuple[int, int]] = {}
         self._is_pinned = pinned or not log.directory.is_local
@@ -81,15 +78,18 @@ class Chain:
         threads = threads_to_copy(sum(file.nbytes for file in files))
         self._held = in_parallel(self._checked_layers, range(len(files)), threads)
 
-    def state(self, shared: Mapping[str, torch.Tensor], *parts: str) -> dict[str, Any]:
-        """The named parts of the rank's state, built around the tensors in `shared`."""
+    def state(
+        self, shared: Mapping[str, torch.Tensor], *parts: str, rank: int | None = None
+    ) -> dict[str, Any]:
+        """The named parts of its rank's state, or another's, around the tensors in `shared`."""
+        own = self._own if rank in (None, self._rank) else self._state_file(rank)
 
         @cache  # However often the state names a tensor, there is one copy.
         def fetch(name: str) -> torch.Tensor:
-            return self._own[name].clone() if name in self._own else shared[name]
+            return own[name].clone() if name in own else shared[name]
 
         with self.distrusted():
-            text = self._own[STATE_ENTRY]
+            text = own[STATE_ENTRY]
             check_limit(text.nbytes, tagged.MAX_BYTES)
             state = json_text.parse(bytes(raw_bytes(text)), tagged.MAX_DEPTH)
             return {part: tagged.decode(state.get(part), fetch) for part in parts}
@@ -151,6 +151,12 @@ class Chain:
             spans = (self._span(index, piece) for piece in file.pieces if piece.tensor == name)
             if any(first < stop and start <= last for first, last in spans):
                 yield from (layer for layer in self._open(index) if layer.piece.tensor == name)
+
+    def _state_file(self, rank: int | None) -> dict[str, torch.Tensor]:
+        files = [file for file in self.manifest.files if file.state_of == rank]
+        if not files:
+            raise self.route.damaged(f"it has no state for rank {rank}")
+        return self.log.load(files[0])
 
     def _pour(self, layer: Layer, sink: Sink) -> None:
         assert layer.ids is not None

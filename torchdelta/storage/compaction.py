@@ -39,12 +39,9 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
         log.remove(number, [path for path in log.our_files(number) if attempt in path])
 
     try:
-        for piece, ids, parts, _ in _merged_layers(log, manifest):
-            entries = {piece.key + suffix: part for suffix, part in parts.items()}
-            if piece.ids and ids is not None:
-                entries[piece.ids] = ids
-            file = log.write(number, attempt, 0, f"{COMPACT}{len(files)}", entries)
-            files.append(replace(file, pieces=(piece,)))
+        for layer in _merged_layers(log, manifest):
+            file = log.write(number, attempt, 0, f"{COMPACT}{len(files)}", layer.entries())
+            files.append(replace(file, pieces=(layer.piece,)))
             progress(written := written + file.nbytes)
         compacted = replace(manifest, foundation=tuple(files))
         content = readable(compacted)

@@ -29,6 +29,13 @@ class Layer(NamedTuple):
         parts = {suffix: entries[piece.key + suffix] for suffix in codec.layout(spec)}
         return cls(piece, entries[piece.ids] if piece.ids else None, parts, codec)
 
+    def entries(self) -> dict[str, torch.Tensor]:
+        """What a file holds of it: the reverse of `of`."""
+        entries = {self.piece.key + suffix: part for suffix, part in self.parts.items()}
+        if self.piece.ids and self.ids is not None:
+            entries[self.piece.ids] = self.ids
+        return entries
+
     def rows(self, which: slice) -> Parts:
         return {suffix: part[which] for suffix, part in self.parts.items()}
 

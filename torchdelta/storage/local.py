@@ -33,6 +33,8 @@ class LocalDirectory(Directory):
         try:
             return os.listdir(self.path(folder))  # Names alone: an entry may vanish at any time.
         except (FileNotFoundError, NotADirectoryError):
+            if not folder:
+                _check_can_exist(Path(self.root))
             return []
 
     def size(self, name: str) -> int:
@@ -128,6 +130,14 @@ class LocalDirectory(Directory):
                     yield block.data
         yield block[:used].data
         self._spare_blocks.append(memory)
+
+
+def _check_can_exist(root: Path) -> None:
+    """A directory that is yet to be made is empty. One that cannot be made is a wrong path."""
+    nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        what = "a file" if nearest.exists() else "a link that leads nowhere"
+        raise NotADirectoryError(f"{nearest} is {what}, not a directory")
 
 
 def _set_direct(descriptor: int, is_direct: bool) -> None:

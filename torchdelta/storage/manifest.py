@@ -19,9 +19,14 @@ from torchdelta.storage.tensors import DTYPES, Shard, Spec, checked_spec, dtype_
 FORMAT = 1
 MAX_BYTES = 256 << 20
 MAX_DEPTH = 16
+MODEL = "model/"  # Begins the names of the model's tensors.
 
 _SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 _INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]{0,199}", re.ASCII)
+
+
+def is_of_model(name: str) -> bool:
+    return name.startswith(MODEL)
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,7 @@ class Manifest:
     tables: dict[str, str] = field(default_factory=dict)  # By tensor, as `codecs` is.
     codecs: dict[str, str] = field(default_factory=dict)
     keyed: frozenset[str] = frozenset()  # Tensors whose rows go by raw id, and have no bound.
+    non_finite: frozenset[str] | None = None  # Parameters with a NaN or infinity, if it is known.
 
     @property
     def key(self) -> tuple[int, str]:
@@ -160,6 +166,8 @@ class Manifest:
         if self.foundation is not None:
             fields["foundation"] = [file.to_json() for file in self.foundation]
         del fields["whole"], fields["tables"], fields["codecs"], fields["keyed"]
+        if (non_finite := fields.pop("non_finite")) is not None:
+            fields["non_finite"] = sorted(non_finite)
         return fields
 
     def to_bytes(self) -> bytes:
@@ -196,7 +204,7 @@ class Manifest:
             raise ValueError("its parent is not older than it is")
         if type(data["created"]) is not float or not math.isfinite(data["created"]):
             raise ValueError("its time is not a number")
-        foundation = data["foundation"]
+        foundation, non_finite = data["foundation"], data.get("non_finite")
         return cls(
             purpose=_text(data["purpose"]),
             run=_text(data["run"]),
@@ -216,6 +224,7 @@ class Manifest:
             foundation=None if foundation is None else tuple(map(File.from_json, foundation)),
             tables={name: _text(t["table"]) for name, t in tensors.items() if "table" in t},
             codecs={name: _text(t["codec"]) for name, t in tensors.items() if "codec" in t},
+            non_finite=None if non_finite is None else frozenset(map(_text, non_finite)),
         )
 
     def _checked(self) -> Manifest:

@@ -50,6 +50,8 @@ class RemoteDirectory(Directory):
         try:
             entries = self._call("list", "ls", folder, detail=False)
         except (FileNotFoundError, NotADirectoryError):
+            if not (folder or self._has_folders):
+                self._check_bucket()
             return []
         return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
 
@@ -129,6 +131,23 @@ class RemoteDirectory(Directory):
         if self._pid != os.getpid():  # A client does not survive a fork.
             self._client, self._pid = self._connect()[0], os.getpid()
         return self._client
+
+    def _check_bucket(self) -> None:
+        """An object store gives one answer for an empty prefix and for a missing bucket."""
+        bucket = self._prefix.lstrip("/").partition("/")[0]
+
+        def look_up() -> None:
+            sync(self._fs.loop, self._fs._info, bucket, timeout=REQUEST_SECONDS)
+
+        try:
+            # Access may be to the prefix alone. Only a bucket that exists refuses.
+            with suppress(PermissionError):
+                patiently(look_up, f"find the bucket {bucket!r}", self._retry_seconds)
+        except FileNotFoundError:
+            raise Unreachable(
+                f"cannot list {self.root}: the bucket {bucket!r} does not exist. Check its name "
+                "and the endpoint, or create it."
+            ) from None
 
     def _key(self, name: str) -> str:
         return f"{self._prefix.rstrip('/')}/{name}".rstrip("/")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from torchdelta.errors import CheckpointError, Unusable
+from torchdelta.storage.finite import has_finite_parameters
 from torchdelta.storage.log import COMPACT, COPY, VersionLog, manifest_name
+from torchdelta.storage.manifest import Manifest
 
 _ABANDONED_AFTER = 24 * 3600  # Seconds. Whoever wrote a file so long ago will not name it now.
 
@@ -42,6 +44,7 @@ class Retention:
     def __init__(self, log: VersionLog) -> None:
         self._log = log
         self._needs: dict[int, _Needs] = {}
+        self._finite: dict[int, bool] = {}
 
     def find(self, keep: int | None, *, writer: Foothold | None = None) -> Garbage:
         """Anyone but the writer spares what it may be using, and also looks for crashes' litter."""
@@ -59,6 +62,8 @@ class Retention:
             return Garbage([], {})
         listed = {} if by_writer else {number: log.our_files(number) for number in folders}
         roots = committed[-keep:] if keep else list(committed)
+        if keep:  # A run that diverges must not push out its way back.
+            roots += islice(filter(self._is_finite, reversed(committed)), 1)
         if writer:
             copying = writer.copying
         else:
@@ -77,6 +82,7 @@ class Retention:
                 if paths or number not in needed:
                     files[number] = paths
         self._needs = {number: self._needs[number] for number in needed}
+        self._finite = {number: self._finite[number] for number in needed & self._finite.keys()}
         notes = [] if by_writer else log.temporary_notes()
         temporaries = tuple(filterfalse(self._is_recent, notes))
         return Garbage([n for n in reversed(committed) if n not in needed], files, temporaries)
@@ -138,15 +144,23 @@ class Retention:
 
     def _needs_of(self, number: int) -> _Needs:
         if number not in self._needs:
-            try:
-                manifest = self._log.manifest(number)
-            except Unusable as error:
-                if not self._log.has(number):
-                    raise _Vanished from error
-                raise _refusal(str(error)) from error
+            manifest = self._manifest(number)
             parent = manifest.parent[0] if manifest.parent and manifest.kind == "delta" else None
             self._needs[number] = _Needs(parent, frozenset(f.path for f in manifest.all_files))
         return self._needs[number]
+
+    def _is_finite(self, number: int) -> bool:
+        if number not in self._finite:
+            self._finite[number] = has_finite_parameters(self._log, self._manifest(number))
+        return self._finite[number]
+
+    def _manifest(self, number: int) -> Manifest:
+        try:
+            return self._log.manifest(number)
+        except Unusable as error:
+            if not self._log.has(number):
+                raise _Vanished from error
+            raise _refusal(str(error)) from error
 
 
 def _refusal(damage: str) -> CheckpointError:

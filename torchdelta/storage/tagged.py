@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchdelta.storage.tensors import DTYPE_CODES, DTYPES, dtype_name
+from torchdelta.storage import layouts
+from torchdelta.storage.tensors import is_storable
 
 MAX_BYTES = 256 << 20
 _MOST_NESTING = 64
@@ -23,6 +25,7 @@ _SEQUENCES: dict[str, type] = {
     "frozenset": frozenset,
     "Size": torch.Size,
 }
+_CONSTANTS = (torch.dtype, torch.layout, torch.qscheme)
 
 
 def encode(
@@ -62,19 +65,14 @@ def encode(
         return _tag("deque", inner([list(value), value.maxlen]))
     if kind in (float, complex, torch.device):
         return _tag(kind.__name__, str(value))
-    if kind is bytes:
-        return _tag("bytes", value.hex())
-    if kind is torch.dtype and value in DTYPE_CODES:
-        return _tag("dtype", dtype_name(value))
-    if id(value) in kept:
+    if kind in (bytes, bytearray):
+        return _tag(kind.__name__, value.hex())
+    if kind in _CONSTANTS:
+        return _tag(kind.__name__, str(value).removeprefix("torch."))
+    if id(value) in kept or (isinstance(value, torch.Tensor) and is_storable(value)):
         return _tag("tensor", keep(value))
-    if kind in (torch.Tensor, torch.nn.Parameter) and value.dtype in DTYPE_CODES:
-        if value.layout is torch.strided and not value.is_meta:
-            return _tag("tensor", keep(value))
-        if value.is_sparse:
-            # Left uncoalesced: summing duplicates in another order would change the last bits.
-            parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
-            return _tag("sparse", inner(parts))
+    if isinstance(value, torch.Tensor) and (form := layouts.take_apart(value)):
+        return _tag(form[0], inner(form[1]))
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmMSU":
         if kind is not np.ndarray:
             return _tag("numpy", [value.dtype.str, value.tobytes().hex()])
@@ -100,7 +98,15 @@ def decode(data: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
         return fetch(value)
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(value))
+    if tag in layouts.BUILDERS:
+        return layouts.BUILDERS[tag](*value)
     return _DECODERS[tag](value)
+
+
+def _constant(kind: type, name: str) -> Any:
+    if not isinstance(found := vars(torch).get(name), kind):
+        raise ValueError(f"{name!r:.60} is no {kind.__name__}")
+    return found
 
 
 def _tag(tag: str, value: Any) -> dict[str, Any]:
@@ -114,8 +120,8 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "device": torch.device,
     "bytes": bytes.fromhex,
     "deque": lambda v: deque(*v),
-    "dtype": DTYPES.__getitem__,
-    "sparse": lambda v: torch.sparse_coo_tensor(*v[:3], is_coalesced=v[3], check_invariants=True),
+    "bytearray": bytearray.fromhex,
+    **{kind.__name__: partial(_constant, kind) for kind in _CONSTANTS},
     "numpy": lambda v: np.frombuffer(bytes.fromhex(v[1]), v[0])[0],
     "ndarray": lambda v: np.frombuffer(v[2].numpy(), v[0]).reshape(v[1]),
 }

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from torchdelta._compat import memory_of
+
 _MOST_DIMENSIONS, _MOST_ELEMENTS, _MOST_EMPTY_EXTENT = 32, 1 << 56, 1 << 24
 
 DTYPE_CODES = {
@@ -75,15 +77,26 @@ class Shard(NamedTuple):
         return cls(tensor, (0,) * tensor.dim())
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary tensor or parameter, with its values in strided memory."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return False
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return not is_special and type(tensor.detach()) is torch.Tensor
+
+
+def is_storable(tensor: torch.Tensor) -> bool:
+    """Whether a safetensors file can hold it as it is."""
+    return is_dense(tensor) and tensor.dtype in DTYPE_CODES
+
+
 def blank(spec: Spec, device: torch.device | str = "cpu") -> torch.Tensor:
     return torch.empty(spec.shape, dtype=spec.dtype, device=device)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The tensor's bytes in row order: its own memory if it is contiguous and on the CPU."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # A tensor of one element or none counts as contiguous whatever its stride.
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+    return memory_of(tensor.cpu().resolve_conj().resolve_neg().contiguous())
 
 
 def serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
@@ -111,6 +124,8 @@ def serialize_blocks(
 
 def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """Files hold tensors in row order, and fused kernels take their parameter's for granted."""
-    if value.is_sparse or value.shape != parameter.shape or parameter.is_contiguous():
+    if not (is_dense(value) and is_dense(parameter)):
+        return value
+    if value.shape != parameter.shape or parameter.is_contiguous():
         return value
     return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)

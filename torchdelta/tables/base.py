@@ -159,12 +159,7 @@ class RowTable(Table):
     @property
     def rows(self) -> int:
         """How many this rank has."""
-        return len(self.weight)
-
-    @property
-    def writes_per_step(self) -> int:
-        """How often one step of an optimizer may bump the weight's version counter."""
-        return 1
+        return self.weight.shape[0]
 
     def by_row(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of a tensor that `has_rows`, with one entry for each of `rows`."""
@@ -255,6 +250,14 @@ class RecordTable(Table):
 
     @abstractmethod
     def clear(self) -> None: ...
+
+    @abstractmethod
+    def begin_run(self) -> None:
+        """Keeps the rows that it has now, or goes back to those that an earlier run kept."""
+
+    @abstractmethod
+    def forget_first_rows(self) -> None:
+        """Learns that a checkpoint can take their place."""
 
     @abstractmethod
     def snapshot(self, ids: torch.Tensor | None = None) -> Iterator[Records]:

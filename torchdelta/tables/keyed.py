@@ -104,6 +104,12 @@ class KVAdapter(RecordTable):
     def clear(self) -> None:
         self.module.clear()
 
+    def begin_run(self) -> None:
+        self.module._begin_run()
+
+    def forget_first_rows(self) -> None:
+        self.module._forget_first_rows()
+
     def snapshot(self, ids: torch.Tensor | None = None) -> Iterator[Records]:
         if ids is not None and len(ids) <= max(self.module.cache_rows, _READ_ROWS):
             return iter([self.read(part) for part in ids.split(_READ_ROWS)])

@@ -17,6 +17,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from torchdelta.tables.base import Handles, OnChange, Order, Removable, SlotTable, Table
 from torchdelta.torchrec.slot_order import RAW_IDS, VACANT, SlotOrder
 from torchdelta.torchrec.tables import CollectionAdapter, ShardedAdapter
+from torchdelta.writes import announced_writes
 
 # What an exact resume needs and TorchRec's state dict lacks, with the values before any step.
 _COUNTERS = {
@@ -137,7 +138,7 @@ class ShardedCollisionAdapter(_Mapped, ShardedAdapter):
             self.owner._evict = _Evictor(self.owner)
         hooks = self.owner._evict.hooks
         handle = RemovableHandle(hooks)
-        hooks[handle.id] = self.short_name, hook
+        hooks[handle.id] = self.short_name, hook, self.kernel_tensors()
         return Handles([super().on_change(hook), handle])
 
 
@@ -145,19 +146,22 @@ class _Evictor:
     """Takes the place of a collection's `_evict`, which has no hook, and names the rows first."""
 
     def __init__(self, owner: Any) -> None:
-        self.hooks: OrderedDict[int, tuple[str, OnChange]] = OrderedDict()
+        self.hooks: OrderedDict[int, tuple[str, OnChange, list[torch.Tensor]]] = OrderedDict()
         self._owner = weakref.ref(owner)
 
     @torch.compiler.disable
     def __call__(self, evicted: dict[str, torch.Tensor | None]) -> None:
         owner: Any = self._owner()
-        for table, hook in list(self.hooks.values()):
+        written: list[torch.Tensor] = []
+        for table, hook, tensors in list(self.hooks.values()):
             if (rows := evicted.get(table)) is not None:
                 hook(rows.cpu())
+                written += tensors
         # It then writes through `.data`. Otherwise all of the kernel's tables would seem edited.
         allowed = owner._allow_in_place_embed_weight_update
         owner._allow_in_place_embed_weight_update = True
         try:
-            type(owner)._evict(owner, evicted)
+            with announced_writes(*written):
+                type(owner)._evict(owner, evicted)
         finally:
             owner._allow_in_place_embed_weight_update = allowed

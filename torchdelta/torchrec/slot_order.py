@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from torchdelta.tables.base import OnChange
+from torchdelta.tracking.stamps import Stamp
+from torchdelta.writes import announced_writes
 
 RAW_IDS, SLOTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
 VACANT = torch.iinfo(torch.int64).max
@@ -51,8 +53,9 @@ class SlotOrder:
         slots = differs.any(dim=0).nonzero().flatten()
         for hook in list(self._hooks.values()):
             hook(slots.cpu())
-        for name, column in self.columns.items():
-            column.data[slots] = now[name][slots]  # Announced, so no version counter need tell.
+        with announced_writes(*self.columns.values()):
+            for name, column in self.columns.items():
+                column.data[slots] = now[name][slots]  # Through `.data`, which bumps no version.
 
     def write_back(self) -> None:
         # Stable, because the vacant slots are given out in their order.
@@ -74,6 +77,5 @@ class SlotOrder:
         slots = buffers[SLOTS] - self._mapper._output_global_offset
         return {name: torch.empty_like(b).index_copy_(0, slots, b) for name, b in buffers.items()}
 
-    def _versions(self) -> list[tuple[int, int]]:
-        buffers = (getattr(self._mapper, name) for name in self._names)
-        return [(buffer.data_ptr(), buffer._version) for buffer in buffers]
+    def _versions(self) -> list[Stamp]:
+        return [Stamp.of(getattr(self._mapper, name)) for name in self._names]

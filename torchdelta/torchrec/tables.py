@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ from torchrec.modules.fused_embedding_modules import (
     FusedEmbeddingCollection,
 )
 
-from torchdelta.arrays import all_below
 from torchdelta.storage.tensors import Shard, Spec, blank
 from torchdelta.tables.base import OnChange, Removable, RowTable, Span, Table
 from torchdelta.tables.placement import Placement
 from torchdelta.tables.torch_nn import TorchAdapter
+from torchdelta.torchrec.kernels import KernelUpdates, Listener, account_for_views
 from torchdelta.torchrec.optimizers import FusedUpdater
 
 _KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
@@ -63,7 +63,7 @@ class FusedAdapter(_Member):
 
     def __init__(self, collection: Any, kernel: Any, place: int) -> None:
         super().__init__(collection, kernel._embedding_tables[place])
-        self._kernel, self._place = kernel, place
+        self._collection, self._kernel, self._place = collection, kernel, place
         owners = [kernel.fused_optimizer()]
         self.updater = FusedUpdater(kernel._emb_module, [place], self.rows, owners)
 
@@ -87,19 +87,11 @@ class FusedAdapter(_Member):
                 f"Table {self.short_name!r} is fused and not sharded, so each rank trains a copy "
                 "of its own, which a version cannot hold. Shard it with DistributedModelParallel."
             )
-        tables, rows = self._kernel._feature_table_map, self.rows
-        features = [at for at, place in enumerate(tables) if place == self._place]
-
-        def watch(_: Any, args: Any, output: torch.Tensor) -> None:
-            def announce(_: torch.Tensor) -> None:
-                ids, offsets = args[:2]
-                ends = offsets[:: max(1, (len(offsets) - 1) // len(tables))]
-                hook(rows_hit(ids[ends[features[0]] : ends[features[-1] + 1]], rows))
-
-            if output.requires_grad and features and len(args[0]):
-                output.register_hook(announce)
-
-        return self._kernel.register_forward_hook(torch.compiler.disable(watch))
+        account_for_views(self._collection)
+        tables = self._kernel._feature_table_map
+        features = [at for at, place in enumerate(tables) if place == self._place] or [0, -1]
+        updates = KernelUpdates.of(self._kernel, partial(_flat_lookup, len(tables)))
+        return updates.listen(Listener(hook, features[0], features[-1] + 1, self.rows))
 
 
 class Seat(NamedTuple):
@@ -156,11 +148,6 @@ class ShardedAdapter(_Member):
         shards = getattr(self._sharding.sharding_spec, "shards", ())
         return sorted({0, *(int(shard.shard_offsets[1]) for shard in shards)})
 
-    @property
-    def writes_per_step(self) -> int:
-        # A kernel's tables are views of one tensor, with one version counter.
-        return len(self._seat.kernel.table_name_to_count) if self._seat else 1
-
     @cached_property
     def updater(self) -> FusedUpdater | None:  # type: ignore[override]
         if self._seat is None or not self.is_fused:
@@ -170,13 +157,19 @@ class ShardedAdapter(_Member):
         return FusedUpdater(kernel.emb_module, places, len(self.weight), owners)
 
     def on_change(self, hook: OnChange) -> Removable | None:
+        account_for_views(self.collection)
         if self._seat is None or not self.is_fused:
             return None
         kernel, places = self._seat
         features = [at for at, place in enumerate(kernel._feature_table_map) if place in places]
-        watch = partial(_watch_update, hook, features[0], features[-1] + 1, self.rows)
-        # A break in the graph is better than an update that nobody sees.
-        return kernel.register_forward_hook(torch.compiler.disable(watch))
+        updates = KernelUpdates.of(kernel, _jagged_lookup)
+        return updates.listen(Listener(hook, features[0], features[-1] + 1, self.rows))
+
+    def kernel_tensors(self) -> list[torch.Tensor]:
+        """A view of each storage that its fused kernel writes, which other tables may share."""
+        if self._seat is None or not self.is_fused:
+            return []
+        return KernelUpdates.of(self._seat.kernel, _jagged_lookup).tensors
 
     @contextmanager
     def already_loaded(self) -> Iterator[None]:
@@ -216,26 +209,14 @@ class ShardedAdapter(_Member):
         return None
 
 
-def _watch_update(
-    hook: OnChange, first: int, stop: int, rows: int, _: Any, args: Any, output: torch.Tensor
-) -> None:
-    """Has `hook` called just before the backward in which the kernel updates the rows."""
-
-    def announce(_: torch.Tensor) -> None:
-        ends = features.offset_per_key()
-        hook(rows_hit(features.values()[ends[first] : ends[stop]], rows))
-
-    features = args[0]
-    if output.requires_grad and rows:
-        output.register_hook(announce)
+def _jagged_lookup(args: Any) -> tuple[torch.Tensor, Sequence[int]]:
+    return args[0].values(), args[0].offset_per_key()
 
 
-def rows_hit(ids: torch.Tensor, rows: int) -> torch.Tensor:
-    """The rows that a kernel takes those local ids for: one that is out of range means row 0."""
-    ids = ids.to("cpu", torch.int64)
-    if all_below(ids.numpy(), rows):
-        return ids
-    return ids.where((ids >= 0) & (ids < rows), 0)
+def _flat_lookup(features: int, args: Any) -> tuple[torch.Tensor, Sequence[int]]:
+    ids, offsets = args[:2]
+    batch_size = (len(offsets) - 1) // features
+    return ids, offsets[::batch_size].tolist() if batch_size else [0] * (features + 1)
 
 
 def _folder(collection: nn.Module) -> str:

@@ -12,7 +12,8 @@ from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTra
 
 from torchdelta.arrays import Ints
 from torchdelta.tables import RowTable, Table
-from torchdelta.torchrec.tables import ShardedAdapter, rows_hit
+from torchdelta.torchrec.kernels import rows_hit
+from torchdelta.torchrec.tables import ShardedAdapter
 from torchdelta.tracking import DeltaTracker
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.row_watch import RowWatch
@@ -80,14 +81,14 @@ class _ReportedWatch(RowWatch):
     table: ShardedAdapter
 
     def __init__(self, name: str, table: RowTable, optimizers: Any, trec: Any) -> None:
-        super().__init__(name, table, optimizers, shared=False)
         self._trec, self.fqn = trec, trec.table_to_fqn.get(table.short_name)
         self.latest: Ints | None = None
+        super().__init__(name, table, optimizers, shared=False)
 
-    def notice_outside_writes(self, own_writes: int = 0, *, may_grow: bool = False) -> None:
-        super().notice_outside_writes(own_writes, may_grow=may_grow)
+    def notice_outside_writes(self) -> None:
         if reason := self._why_missed():
             self.mark_all(f"TorchRec's tracker {reason}. Use `td.DeltaTracker` for small deltas.")
+        super().notice_outside_writes()
 
     def take(self, consumer: str) -> Ints | None:
         ids = super().take(consumer)
@@ -95,8 +96,9 @@ class _ReportedWatch(RowWatch):
             self.dirty.put_back(consumer, self.latest)
         return ids
 
-    def _listen(self) -> None:
-        """TorchRec's tracker does."""
+    def _on_change(self, rows: torch.Tensor) -> None:
+        """TorchRec's tracker names the rows."""
+        super()._on_change(rows[:0])
 
     def _why_missed(self) -> str | None:
         table, trec = self.table, self._trec

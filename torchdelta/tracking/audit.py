@@ -39,8 +39,8 @@ class Audit:
             self._watch.declare(missed)  # A caller that goes on loses nothing.
             raise TrackingError(
                 f"{len(missed):,} rows of table {self._watch.name!r} changed without being marked, "
-                f"starting with {missed[:5].tolist()}. Declare edits through `.data` or numpy with "
-                "`tracker.mark(table, ids)`."
+                f"starting with {missed[:5].tolist()}. Give `tracker.mark` every row that was "
+                "edited, or leave the call out."
             )
 
     def _snapshot(self) -> tuple[Ints, dict[Any, torch.Tensor]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -31,11 +31,16 @@ class UniqueRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Delta:
-    """The rows taken from one consumer. For each table: sorted int64 ids, or None for all rows."""
+    """The rows taken from one consumer. For each table: sorted int64 ids, or None for all rows.
+
+    `compared` names the tables whose rows are found by comparison. Their other rows may have
+    changed and changed back, so a copy that was taken meanwhile cannot be trusted.
+    """
 
     consumer: str
     ids: dict[str, torch.Tensor | None]
     states: dict[str, torch.Tensor] = field(default_factory=dict)
+    compared: frozenset[str] = frozenset()
 
 
 class ModelDeltaTracker(ABC):
@@ -76,6 +81,16 @@ class ModelDeltaTracker(ABC):
     @abstractmethod
     def register(self, consumer: str) -> None:
         """Adds a consumer, with no dirty rows, unless it exists."""
+
+    def release(self, consumer: str) -> Callable[[], None]:
+        """Stops keeping rows for a consumer, as for a hook that is closed. By default it goes on.
+
+        Returns a function that brings the consumer back, with all that may have changed as dirty.
+        """
+        return lambda: None
+
+    def restored(self) -> None:  # noqa: B027
+        """Learns that a restore has just overwritten every table."""
 
     @abstractmethod
     def take(self, consumer: str) -> Delta:

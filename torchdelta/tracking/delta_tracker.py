@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta import interrupts
 from torchdelta.arrays import Ints
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.tables import RecordTable, RowTable, Table, find_tables
-from torchdelta.tables.optimizers import is_wrapper, working_optimizers
+from torchdelta.tables.optimizers import is_wrapper, with_wrapped, working_optimizers
 from torchdelta.tracking.audit import Audit
 from torchdelta.tracking.base import (
     HOOK_CONSUMERS,
@@ -26,6 +27,7 @@ from torchdelta.tracking.base import (
 from torchdelta.tracking.batch_ids import TableNames, as_ids
 from torchdelta.tracking.record_watch import RecordWatch
 from torchdelta.tracking.row_watch import RowWatch
+from torchdelta.tracking.stamps import overlapping
 from torchdelta.tracking.watch import Watch
 
 logger = logging.getLogger("torchdelta")
@@ -33,6 +35,9 @@ logger = logging.getLogger("torchdelta")
 
 class DeltaTracker(ModelDeltaTracker):
     """Tracks the rows of a model's embedding tables. A KV table's rows go by raw id.
+
+    It follows lookups and updates. Where anything else had write access to a table, it finds the
+    changed rows by comparing a hash of each.
 
     Args:
         model: The model, wrapped or not by DDP, DistributedModelParallel or torch.compile.
@@ -63,7 +68,7 @@ class DeltaTracker(ModelDeltaTracker):
             raise TypeError(f"`mode` must be a TrackingMode, not {mode!r}.")
         names = _consumer_names(consumers)
         self.model, self.optimizers = model, _optimizer_list(optimizer)
-        self._working = working_optimizers(model, self.optimizers)
+        self._working = with_wrapped(working_optimizers(model, self.optimizers))
         self._ids_of, self._mode = ids, mode
         self._watches: dict[str, Watch] = {}
         self._audits: dict[str, Audit] | None = {} if audit else None
@@ -91,14 +96,22 @@ class DeltaTracker(ModelDeltaTracker):
                     stored[name].prefetch(torch.from_numpy(as_ids(name, ids)))
 
     def mark(self, table: str, ids: Any = None) -> None:
-        """Declares rows, or all, as edited through `.data` or numpy.
+        """Names the rows, or all, that were just edited, which spares a comparison of the table.
 
+        It must name all that were edited in that table since its last update, and is believed.
         Raises ValueError for an unknown table or an id out of range, and TypeError for ids that are
         not integers.
         """
         meant = self._names.meant_by(table)
-        for name, rows in [(n, None if ids is None else self._rows(n, ids)) for n in meant]:
-            self._watch(name).declare(rows)
+        edits = [(name, None if ids is None else self._rows(name, ids)) for name in meant]
+        with interrupts.deferred():
+            for name, rows in edits:
+                self._watch(name).declare_edited(rows)
+
+    def restored(self) -> None:
+        self._follow_tables()
+        for watch in self._watches.values():
+            watch.declare_edited(None)
 
     def step(self) -> None:
         """Has nothing to do: rows are marked when an optimizer updates them."""
@@ -110,6 +123,23 @@ class DeltaTracker(ModelDeltaTracker):
         self._consumers.append(consumer)
         for watch in self._watches.values():
             self._register(watch, consumer)
+
+    def release(self, consumer: str) -> Callable[[], None]:
+        self._catch_up(consumer)
+        delta = self._take(consumer)
+        marks = {watch: watch.marks for watch in self._watches.values()}
+        self._consumers.remove(consumer)
+        for watch in marks:
+            watch.unregister(consumer)
+
+        def bring_back() -> None:
+            self.register(consumer)
+            self.abort(delta)
+            for watch in self._watches.values():
+                if watch.marks != marks.get(watch):
+                    watch.put_back(consumer, None, None)
+
+        return bring_back
 
     def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
         ids, states = self.get_unique_ids(consumer), self._first_values(consumer)
@@ -125,11 +155,7 @@ class DeltaTracker(ModelDeltaTracker):
         self._catch_up(consumer)
         for audit in (self._audits or {}).values():
             audit.check()
-        delta = Delta(consumer, {}, self._first_values(consumer))
-        for name, watch in self._watches.items():
-            ids = watch.take(consumer)
-            delta.ids[name] = None if ids is None else torch.from_numpy(ids)
-        return delta
+        return self._take(consumer)
 
     def commit(self, delta: Delta) -> None:
         """Has nothing to release: the delta owns its rows."""
@@ -145,8 +171,16 @@ class DeltaTracker(ModelDeltaTracker):
             watch.before_step(optimizer, group)
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
-        for watch, group in self._stepped_by(optimizer):
-            watch.after_step(optimizer, group)
+        for watch, _ in self._stepped_by(optimizer):
+            watch.after_step()
+
+    def _take(self, consumer: str) -> Delta:
+        compared = frozenset(name for name, watch in self._watches.items() if watch.keeps_hashes)
+        delta = Delta(consumer, {}, self._first_values(consumer), compared)
+        for name, watch in self._watches.items():
+            ids = watch.take(consumer)
+            delta.ids[name] = None if ids is None else torch.from_numpy(ids)
+        return delta
 
     def _register(self, watch: Watch, consumer: str) -> None:
         keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
@@ -192,9 +226,14 @@ class DeltaTracker(ModelDeltaTracker):
                 f"There is no consumer {consumer!r}; there are {known}. Name it in `consumers`, "
                 "or call `register`."
             )
-        self._follow_tables()
-        for watch in self._watches.values():
-            watch.notice_outside_writes()
+        # A step that updates one of two such parameters would pass for an update of the other.
+        tied = overlapping(p for each in self._working for p in parameters_of(each))
+        with interrupts.deferred():
+            self._follow_tables()
+            for watch in self._watches.values():
+                if isinstance(watch, RowWatch) and id(watch.table.weight) in tied:
+                    watch.doubt()
+                watch.notice_outside_writes()
 
     def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:
         found = {name: watch.first_values(consumer) for name, watch in self._watches.items()}

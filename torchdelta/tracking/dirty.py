@@ -39,11 +39,19 @@ class DirtyRows:
         self.rows = rows
         self._id_type = np.uint32 if rows <= 1 << 32 else np.int64  # Which sorts twice as fast.
         self._windows: dict[str, _Window] = {}
+        self._free_bits: list[tuple[NDArray[np.uint8], np.uint8]] = []
 
     def register(self, consumer: str) -> None:
-        place, others = len(self._windows) % 8, list(self._windows.values())
-        plane = others[-1].plane if place else np.zeros(self.rows, np.uint8)
-        self._windows[consumer] = _Window(plane, np.uint8(1 << place))
+        if not self._free_bits:
+            plane = np.zeros(self.rows, np.uint8)
+            self._free_bits = [(plane, np.uint8(1 << place)) for place in range(8)]
+        self._windows[consumer] = _Window(*self._free_bits.pop())
+
+    def unregister(self, consumer: str) -> None:
+        window = self._windows.pop(consumer)
+        self._free_bits.append((window.plane, window.bit))
+        if window.is_mapped:
+            window.plane &= ~window.bit
 
     def resized(self, rows: int) -> DirtyRows:
         """A clean map of another size, for the same consumers."""

@@ -57,7 +57,11 @@ class RecordWatch(Watch):
         self.notice_outside_writes()
         self._windows[consumer] = _Window([] if keep_values else None)
 
+    def unregister(self, consumer: str) -> None:
+        del self._windows[consumer]
+
     def declare(self, ids: Ints | None) -> None:
+        self.marks += 1
         if ids is not None:
             self._on_change(self.table.read(torch.from_numpy(sorted_unique([ids])))[0])
         for window in self._windows.values():
@@ -102,6 +106,7 @@ class RecordWatch(Watch):
         return ids.numpy(), {"records": records}
 
     def _on_change(self, rows: torch.Tensor) -> None:
+        self.marks += 1
         ids = np.sort(rows.numpy())
         keeps = any(window.values is not None for window in self._windows.values())
         values = self._embeddings(ids) if keeps else None

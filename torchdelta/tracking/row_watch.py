@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import weakref
 from collections.abc import Sequence
@@ -14,23 +15,29 @@ from torch.optim import Optimizer
 
 from torchdelta.arrays import Ints, all_below
 from torchdelta.tables import RowTable
+from torchdelta.tables.base import Handles
+from torchdelta.tables.optimizers import state_of
+from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.dirty import DirtyRows
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
-from torchdelta.tracking.stamps import GradientStamp, Stamp
+from torchdelta.tracking.row_hashes import RowHashes
+from torchdelta.tracking.stamps import Stamp
 from torchdelta.tracking.watch import Watch
 
 logger = logging.getLogger("torchdelta")
 
-_HARMLESS_OUTSIDE_WRITES = 10  # An initialisation or a restore is no cause for a warning.
+_UNHASHED = HOOK_CONSUMERS + "hashes"  # The rows that have changed since they were hashed.
 
 
 class RowWatch(Watch):
-    """Marks a table's rows from its lookups, its gradients and its tensors' version counters.
+    """Marks a table's rows from its lookups and its gradients, and else by comparing hashes.
 
-    Exactness rests on the last two. Under DDP a gradient holds every rank's rows by the time of the
-    step, and a row marked then is marked with its update, however early it was looked up.
+    Under DDP a gradient holds every rank's rows by the time of the step, and a row marked then is
+    marked with its update, however early it was looked up. Stamps of the tensors, taken just before
+    and after each update, show whether anything else may have written. The first time that it has,
+    all rows are marked and hashes begin. From then on they tell which rows it changed.
     """
 
     table: RowTable
@@ -43,23 +50,37 @@ class RowWatch(Watch):
         self._first_values: dict[str, FirstValues] = {}
         self._optimizers = optimizers
         self._shared = shared  # Another table looks the same weight up.
-        self._stamps = self._stamp()
-        self._outside_writes = 0
-        self._warned = False
-        self._marked_gradient: GradientStamp | None = None
+        self._hashes: RowHashes | None = None
+        self._is_in_doubt = False  # Whether rows may have changed that are not marked.
+        self._is_in_use = False  # Until it is trained or read, an edit is an initialisation.
+        self._moves_all_over = self._warned = False
         self._looked_up: NDArray[np.bool_] | None = None
         self._used_elsewhere = False
+        self._gradient_hook = Handles()
+        self._handles.append(self._gradient_hook)
         self._hooked_weight: weakref.ref[torch.Tensor] | None = None
-        before = WeakHook(self._before_lookup)
-        self._handles.append(table.module.register_forward_pre_hook(before, with_kwargs=True))
+        self._is_renormalising = False
+        self._restamp()
+        self._before_hook = WeakHook(self._before_lookup)
+        self._after_hook = WeakHook(self._after_lookup)
+        module = table.module
+        self._handles.append(module.register_forward_pre_hook(self._before_hook, with_kwargs=True))
         if table.lookup_writes:
-            self._handles.append(table.module.register_forward_hook(WeakHook(self._after_lookup)))
+            self._handles.append(module.register_forward_hook(self._after_hook, prepend=True))
+
+    @property
+    def keeps_hashes(self) -> bool:  # type: ignore[override]
+        return self._hashes is not None
 
     def register(self, consumer: str, *, keep_values: bool) -> None:
         self.notice_outside_writes()
         self.dirty.register(consumer)
         if keep_values:
             self._first_values[consumer] = FirstValues(self.dirty.rows)
+
+    def unregister(self, consumer: str) -> None:
+        self.dirty.unregister(consumer)
+        self._first_values.pop(consumer, None)
 
     @property
     def offset(self) -> int:
@@ -72,6 +93,16 @@ class RowWatch(Watch):
             ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.rows)]
             ids = ids - self.offset
         self.mark(ids)
+
+    def declare_edited(self, ids: Ints | None) -> None:
+        earlier = {key: stamp.memory for key, stamp in self._stamps.items()}
+        self.table.refresh()
+        self._restamp()
+        if ids is None:
+            self._is_in_doubt = False
+        elif earlier != {key: stamp.memory for key, stamp in self._stamps.items()}:
+            self.doubt()  # A tensor was replaced, which is no edit of some rows.
+        self.declare(ids)
 
     def stray(self, ids: Ints) -> str | None:
         rows = span.all_rows if (span := self.table.span) else self.table.rows
@@ -92,7 +123,7 @@ class RowWatch(Watch):
     def take(self, consumer: str) -> Ints | None:
         if consumer in self._first_values:
             self._first_values[consumer].clear()
-        ids = self.dirty.take(consumer)
+        ids, self._is_in_use = self.dirty.take(consumer), True
         return ids + self.offset if ids is not None and self.offset else ids
 
     def put_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
@@ -112,7 +143,7 @@ class RowWatch(Watch):
         if updater := self.table.updater:
             return found | updater.moments()
         for index, optimizer in enumerate(self._optimizers):
-            for key, value in optimizer.state.get(weight, {}).items():
+            for key, value in state_of(optimizer, weight).items():
                 if self.table.has_rows(value):
                     found[index, key] = value
         return found
@@ -124,61 +155,88 @@ class RowWatch(Watch):
             self._looked_up = None
         for first_values in self._first_values.values():
             first_values.record(self.table.by_row(self.table.weight), ids)
+        self.marks += ids is None or len(ids) > 0
         self.dirty.mark(ids)
 
     def mark_all(self, reason: str) -> None:
         self.mark(None)
+        self._moves_all_over = True
         if not self._warned:
             self._warned = True
             logger.warning("Table %r is written whole in every version: %s", self.name, reason)
 
-    def notice_outside_writes(self, own_writes: int = 0, *, may_grow: bool = False) -> None:
-        """Marks every row if a tensor was replaced, or written more often than we can explain."""
+    def doubt(self) -> None:
+        """Learns that any row may have changed."""
+        self._is_in_doubt |= self._is_in_use or self.keeps_hashes
+        if not self.keeps_hashes:
+            self.mark(None)
+
+    def notice_outside_writes(self) -> None:
         self.table.refresh()
-        earlier, self._stamps = self._stamps, self._stamp()
-        if (may_grow or len(earlier) == len(self._stamps)) and all(
-            key in self._stamps and self._stamps[key].follows(stamp, own_writes)
-            for key, stamp in earlier.items()
-        ):
-            return
-        self._outside_writes += 1
-        self.mark(None)
-        if self._outside_writes > _HARMLESS_OUTSIDE_WRITES:
-            self.mark_all(
-                "it keeps being edited in place, or its optimizer's step is compiled. To keep "
-                "deltas small, leave the step eager, and edit through `.data` with `tracker.mark`."
-            )
+        self._check_stamps()
+        is_exposed = not all(stamp.detector.is_armed for stamp in self._stamps.values())
+        if self._moves_all_over:  # Hashes would find nothing to leave out.
+            self._drop_hashes()
+        elif self.keeps_hashes or self._is_in_doubt or is_exposed:
+            self._compare()
+        self._is_in_doubt = False
 
     def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        self.notice_outside_writes()
-        self._mark_update(optimizer, group)
+        self._check_stamps()
+        weight = self.table.weight
+        self._stamps["weight"].detector.learn_holders(weight)
+        self._is_in_use = True
+        if reason := self._why_whole(optimizer, group):
+            self.mark_all(reason)
+            return
+        self._moves_all_over = False
+        if (gradient := weight.grad) is not None:
+            self.mark(rows_with_gradient(self.table.by_row(gradient)))
 
-    def after_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        gradient, marked = self.table.weight.grad, self._marked_gradient
-        # A closure, or another hook, may have made or changed the gradient since.
-        if gradient is not None and not (marked and marked.matches(gradient)):
-            self._mark_update(optimizer, group)
-        if self._why_whole(optimizer, group):
-            self._stamps = self._stamp()
-        else:
-            # These optimizers write each tensor once; their fused kernels do not count it.
-            counts = gradient is not None and not group.get("fused")
-            writes = self.table.writes_per_step if counts else 0
-            self.notice_outside_writes(writes, may_grow=True)
+    def after_step(self) -> None:
+        self._restamp(excused=True)
         self._looked_up, self._used_elsewhere = None, False
 
     def _on_change(self, rows: torch.Tensor) -> None:
         if self.table.updater and self.table.updater.moves_every_row:
             self.mark_all("its fused optimizer averages all rows. Use one that does not.")
+        if not self._is_in_use:
+            self._check_stamps()
+            self._is_in_use = True
         self.mark(rows.numpy())
 
-    def _mark_update(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        gradient = self.table.weight.grad
-        if reason := self._why_whole(optimizer, group):
-            self.mark_all(reason)
-        elif gradient is not None:
-            self.mark(rows_with_gradient(self.table.by_row(gradient)))
-        self._marked_gradient = None if gradient is None else GradientStamp.of(gradient)
+    def _restamp(self, *, excused: bool = False) -> None:
+        self._weight = weakref.ref(self.table.weight)
+        self._stamps = {key: Stamp.of(t, excused=excused) for key, t in self.tensors().items()}
+
+    def _check_stamps(self) -> None:
+        stamps = {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
+        if stamps != self._stamps:
+            self.doubt()
+        self._weight, self._stamps = weakref.ref(self.table.weight), stamps
+
+    def _compare(self) -> None:
+        """Brings the hashes up to date, and marks the rows that they show to have changed."""
+        tensors = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
+        if self._hashes and self._hashes.fits(tensors):
+            ids = None if self._is_in_doubt else self.dirty.read(_UNHASHED)
+            differing = self._hashes.update(tensors, ids)
+            if self._is_in_doubt:
+                self.mark(differing)
+            self.dirty.take(_UNHASHED)
+            return
+        if self._is_in_doubt:
+            self.mark(None)
+        self._drop_hashes()
+        self._hashes = RowHashes(tensors)
+        self.dirty.register(_UNHASHED)
+
+    def _drop_hashes(self) -> None:
+        if self.keeps_hashes:
+            if self._is_in_doubt:
+                self.mark(None)
+            self._hashes = None
+            self.dirty.unregister(_UNHASHED)
 
     def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
         if not any(optimizer is given for given in self._optimizers):
@@ -195,29 +253,39 @@ class RowWatch(Watch):
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table, weight = self.table, self.table.weight
+        self._is_renormalising = False
         trains = weight.requires_grad and torch.is_grad_enabled()
-        if table.lookup_writes:
-            self.notice_outside_writes()
-        elif not trains:
+        # `functional_call` puts another tensor in the weight's place for a moment.
+        if weight is not self._weight() or not (trains or table.lookup_writes):
             return
         found = table.looked_up(args, kwargs)
         ids = None if found is None else _readable(found)
         if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
-            if ids is None and table.lookup_writes:
-                self.mark_all("max_norm rewrites rows that its arguments do not name. Remove it.")
             return
+        if table.lookup_writes and self._encloses_lookup():
+            self._check_stamps()
+            self._is_renormalising = True
         self.mark(ids)
         if trains and not self._shared:
             self._expect_gradient(weight, ids)
 
     def _after_lookup(self, *_: Any) -> None:
-        if self.table.lookup_writes:
-            self.notice_outside_writes(own_writes=1)
+        if self._is_renormalising:
+            self._is_renormalising = False
+            self._restamp(excused=True)
+
+    def _encloses_lookup(self) -> bool:
+        """Whether no other hook runs between ours, which could change the ids or the weight."""
+        module = self.table.module
+        before = itertools.dropwhile(_is_ours, reversed(module._forward_pre_hooks.values()))
+        after = itertools.dropwhile(_is_ours, module._forward_hooks.values())
+        return self._before_hook not in before and self._after_hook not in after
 
     def _expect_gradient(self, weight: torch.Tensor, ids: Ints) -> None:
         if self._hooked_weight is None or self._hooked_weight() is not weight:
             self._hooked_weight = weakref.ref(weight)
-            self._handles.append(weight.register_hook(WeakHook(self._check_gradient)))
+            self._gradient_hook.remove()
+            self._gradient_hook[:] = [weight.register_hook(WeakHook(self._check_gradient))]
         if not self.table.sparse:
             if self._looked_up is None:
                 self._looked_up = np.zeros(len(weight), np.bool_)
@@ -232,8 +300,9 @@ class RowWatch(Watch):
         else:
             self._used_elsewhere = self.table.sparse
 
-    def _stamp(self) -> dict[Any, Stamp]:
-        return {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
+
+def _is_ours(hook: object) -> bool:
+    return isinstance(hook, WeakHook)
 
 
 def _readable(ids: torch.Tensor) -> Ints | None:

@@ -45,6 +45,10 @@ class SlotWatch(RowWatch):
         if not consumer.startswith(HOOK_CONSUMERS):
             self._stores[consumer] = _FirstOwners(self.dirty.rows)
 
+    def unregister(self, consumer: str) -> None:
+        super().unregister(consumer)
+        self._stores.pop(consumer, None)
+
     def mark(self, ids: Ints | None) -> None:
         rows = self.table.rows
         if rows != self.dirty.rows:

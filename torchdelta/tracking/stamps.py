@@ -1,36 +1,43 @@
-"""Telling that a tensor was written to, without reading it."""
+"""Telling that a tensor was written to or replaced, without reading it."""
 
 from __future__ import annotations
 
+import itertools
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from torchdelta.storage.tensors import is_dense
+from torchdelta.writes import WriteDetector
+
 
 class Stamp(NamedTuple):
-    """A tensor's memory and version counter. Edits through `.data` or numpy change neither."""
+    """Two stamps of a tensor are equal only if nothing can have written to it in between."""
 
-    storage: weakref.ref[torch.UntypedStorage]  # An address alone could be reused.
+    detector: WriteDetector  # It stands for the storage, whose address could be reused.
     layout: tuple[Any, ...]
+    writes: int
     version: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Stamp:
-        layout = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        return cls(weakref.ref(tensor.untyped_storage()), layout, tensor._version)
+    def of(cls, tensor: torch.Tensor, *, excused: bool = False) -> Stamp:
+        """With `excused`, the writes since the last stamp were known, and count for no watcher."""
+        detector = WriteDetector.of(tensor)
+        if excused:
+            detector.excuse(tensor)
+        layout = (tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
+        version = 0 if tensor.is_inference() else tensor._version
+        return cls(detector, layout, detector.poll(tensor), version)
 
-    def follows(self, earlier: Stamp, writes: int) -> bool:
-        """Whether this is the same tensor as `earlier`, after at most that many writes."""
-        return (
-            self.storage() is earlier.storage()
-            and self.layout == earlier.layout
-            and 0 <= self.version - earlier.version <= writes
-        )
+    @property
+    def memory(self) -> tuple[Any, ...]:
+        return self.detector, self.layout
 
 
 class GradientStamp(NamedTuple):
-    """The same for a gradient, which may be sparse."""
+    """A gradient, which may be sparse, and its version counter."""
 
     gradient: weakref.ref[torch.Tensor]
     version: int
@@ -41,6 +48,29 @@ class GradientStamp(NamedTuple):
 
     def matches(self, gradient: torch.Tensor) -> bool:
         return self.gradient() is _whole(gradient) and self.version == gradient._version
+
+
+def overlapping(parameters: Iterable[torch.Tensor]) -> set[int]:
+    """The `id` of each parameter that shares memory with another, as when tied through `.data`."""
+    by_storage: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
+    for each in parameters:
+        if is_dense(each):
+            by_storage.setdefault(each.untyped_storage(), {})[id(each)] = each
+    found = set()
+    for sharing in (group for group in by_storage.values() if len(group) > 1):
+        extents = sorted((*_extent(each), key) for key, each in sharing.items() if each.numel())
+        reaches = itertools.accumulate(((end, key) for _, end, key in extents), max)
+        for (reach, earlier), (start, _, key) in zip(reaches, extents[1:], strict=False):
+            if start < reach:
+                found |= {earlier, key}
+    return found
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its first byte in its storage, and the one after its last."""
+    first, steps = int(tensor.storage_offset()), zip(tensor.shape, tensor.stride(), strict=True)
+    last = first + sum((size - 1) * step for size, step in steps)
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def _whole(gradient: torch.Tensor) -> torch.Tensor:

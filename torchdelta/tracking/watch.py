@@ -15,27 +15,41 @@ from torchdelta.tracking.listeners import WeakHook
 
 
 class Watch(ABC):
-    """Rows go by their number in the whole table, or by raw id if they have none."""
+    """Rows go by their number in the whole table, or by raw id if they have none.
+
+    `marks` grows whenever rows are marked.
+    """
+
+    keeps_hashes = False
 
     def __init__(self, name: str, table: Table) -> None:
         self.name, self.table = name, table
+        self.marks = 0
         self._handles = Handles()
         weakref.finalize(self, self._handles.remove)
-        self._listen()
+        self._handles.append(table.on_change(WeakHook(self._on_change)))
 
     @abstractmethod
     def register(self, consumer: str, *, keep_values: bool) -> None: ...
 
     @abstractmethod
+    def unregister(self, consumer: str) -> None: ...
+
+    @abstractmethod
     def declare(self, ids: Ints | None) -> None:
         """Marks rows, or all, for every consumer. Those of other ranks are passed over."""
+
+    def declare_edited(self, ids: Ints | None) -> None:
+        """As `declare`, and takes them for all that was edited since the table's last update."""
+        self.declare(ids)
 
     def stray(self, ids: Ints) -> str | None:
         """What is wrong with the first id that is no row's, if there is one."""
         return None
 
     @abstractmethod
-    def notice_outside_writes(self) -> None: ...
+    def notice_outside_writes(self) -> None:
+        """Marks what changed unannounced. Call it before any rows are read."""
 
     @abstractmethod
     def read(self, consumer: str) -> Ints:
@@ -58,6 +72,3 @@ class Watch(ABC):
 
     @abstractmethod
     def _on_change(self, rows: torch.Tensor) -> None: ...
-
-    def _listen(self) -> None:
-        self._handles.append(self.table.on_change(WeakHook(self._on_change)))

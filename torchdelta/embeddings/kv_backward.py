@@ -1,0 +1,89 @@
+"""The gradients of KV tables during one backward pass, and their update at its end."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch.amp import GradScaler
+
+from torchdelta import _compat, interrupts
+from torchdelta.arrays import Ints
+from torchdelta.errors import TorchDeltaError
+
+if TYPE_CHECKING:
+    from torchdelta.embeddings.kv_table import KVTable
+
+Gradient = tuple[Ints, torch.Tensor]
+"""Distinct ids, and a row for each."""
+
+
+class BackwardPass:
+    """An optimizer must see each row's whole gradient once, however many lookups had the row.
+
+    Only autograd holds a pass, so one that fails leaves nothing behind.
+    """
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self._gradients: dict[KVTable, list[Gradient]] = {}
+
+    @staticmethod
+    def current() -> BackwardPass:
+        number = _compat.backward_id()
+        if (current := _PASSES.get(number)) is None:
+            current = _PASSES[number] = BackwardPass()
+            _compat.after_backward(current._update)
+        return current
+
+    def add(self, table: KVTable, gradient: Gradient) -> None:
+        self._gradients.setdefault(table, []).append(gradient)
+
+    def _update(self) -> None:
+        """Updates all the tables, or none if any has a gradient that is not finite, on any rank."""
+        self.is_over = True
+        _check_scalers([table for table in self._gradients if not table._knows_scaler])
+        totals = {table: _unscaled(table, parts) for table, parts in self._gradients.items()}
+        is_finite = all(np.isfinite(total.numpy()).all() for _, total in totals.values())
+        for router in dict.fromkeys(table._router for table in totals if table._router):
+            is_finite = bool(router.swap_numbers([is_finite] * router.size).all())
+        if is_finite:
+            with interrupts.deferred():
+                for table, (ids, total) in totals.items():
+                    table._update(ids, total)
+
+
+_PASSES: weakref.WeakValueDictionary[int | None, BackwardPass] = weakref.WeakValueDictionary()
+
+
+def _unscaled(table: KVTable, parts: list[Gradient]) -> Gradient:
+    ids, total = parts[0]
+    if len(parts) > 1:
+        ids, places = np.unique(np.concatenate([ids for ids, _ in parts]), return_inverse=True)
+        total = total.new_zeros(len(ids), table.embedding_dim).index_add_(
+            0, torch.from_numpy(places), torch.cat([rows for _, rows in parts])
+        )
+    scale = table.scaler.get_scale() if table.scaler else 1.0
+    total = total.detach().contiguous()
+    return ids, total if scale == 1 else total * (torch.tensor(scale).double().reciprocal().float())
+
+
+def _check_scalers(untold: list[KVTable]) -> None:
+    """A scaler unscales only its optimizers' gradients, and a scaled loss does not show it."""
+    if untold and _has_enabled_scaler():
+        gc.collect()  # It may be garbage.
+        if _has_enabled_scaler():
+            raise TorchDeltaError(
+                f"The table at {untold[0].path} updates its rows in backward(), where a GradScaler "
+                "of this process may have scaled their gradients. No row was changed. Set "
+                "`table.scaler = scaler`, or `table.scaler = None` if its loss is not scaled."
+            )
+    for table in untold:
+        table._knows_scaler = True
+
+
+def _has_enabled_scaler() -> bool:
+    return any(issubclass(type(o), GradScaler) and o.is_enabled() for o in gc.get_objects())

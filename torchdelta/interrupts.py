@@ -1,0 +1,117 @@
+"""Holding Ctrl-C back while state is half changed.
+
+Python raises KeyboardInterrupt between any two calls, even inside a `finally`. So our bookkeeping
+runs `deferred`, and takes the interrupt at its end, in a `wait`, or where the user's code runs.
+All of this does nothing off the main thread, which alone handles signals.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+_WAIT_SLICE = 0.05
+_INSISTENCE = 1.0  # Seconds. A launcher may pass one Ctrl-C on twice, but not so far apart.
+
+
+class _Handler:
+    """Stands in front of the program's own handler of SIGINT."""
+
+    def __init__(self) -> None:
+        self.own: Any = signal.default_int_handler
+        self.is_deferring = False
+        self.pending_since: float | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
+        self.pending_since = self.pending_since or now
+        if not self.is_deferring or now - self.pending_since > _INSISTENCE:
+            self.deliver(frame)
+
+    def deliver(self, frame: FrameType | None = None) -> None:
+        if self.pending_since is not None:
+            self.pending_since = None
+            self.own(signal.SIGINT, frame)
+
+    def uninstall(self) -> None:
+        current: object = signal.getsignal(signal.SIGINT)
+        if current == self:  # A hook may have put another in its place.
+            signal.signal(signal.SIGINT, self.own)
+
+
+_HANDLER = _Handler()
+os.register_at_fork(after_in_child=_HANDLER.uninstall)
+
+
+class deferred:
+    """A block that Ctrl-C does not cut into, unless it is pressed again a second later."""
+
+    def __enter__(self) -> None:
+        current = signal.getsignal(signal.SIGINT) if _is_main_thread() else None
+        self._is_active, self._installs = callable(current), current is not _HANDLER
+        if not self._is_active:
+            return
+        self._was_deferring = _HANDLER.is_deferring and not self._installs
+        _HANDLER.is_deferring = True
+        if self._installs:
+            _HANDLER.own, _HANDLER.pending_since = current, None
+            signal.signal(signal.SIGINT, _HANDLER)
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_active:
+            return
+        if self._installs:
+            _HANDLER.uninstall()
+        _HANDLER.is_deferring = self._was_deferring
+        if not self._was_deferring:
+            _HANDLER.deliver()
+
+
+@contextmanager
+def allowed() -> Iterator[None]:
+    """A block inside a deferred one that may take long, and leaves nothing half changed."""
+    if not _is_main_thread():
+        yield
+        return
+    check()
+    was_deferring, _HANDLER.is_deferring = _HANDLER.is_deferring, False
+    try:
+        yield
+    finally:
+        _HANDLER.is_deferring = was_deferring
+
+
+def check() -> None:
+    """Raises the interrupt that was deferred, if there is one."""
+    if _HANDLER.pending_since is not None and _is_main_thread():
+        _HANDLER.deliver()
+
+
+def wait(for_seconds: Callable[[float], object], timeout: float = float("inf")) -> bool:
+    """Waits in short turns, with a `check` between them. Returns whether one answered true."""
+    end = time.monotonic() + timeout
+    while not for_seconds(max(0.0, min(_WAIT_SLICE, end - time.monotonic()))):
+        if time.monotonic() >= end:
+            return False
+        check()
+    return True
+
+
+def join(thread: threading.Thread, timeout: float) -> bool:
+    """Whether the thread has ended in time."""
+
+    def has_ended(seconds: float) -> bool:
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    return wait(has_ended, timeout)
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -1,0 +1,82 @@
+"""Finding the rows that changed by a hash of each, for writes that nobody announced."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchdelta.arrays import Ints
+
+_BLOCK_BYTES = 512 << 10  # With its temporaries, a block stays in the CPU's cache.
+_DEVICE_BLOCK_BYTES = 32 << 20
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
+
+Tensors = Mapping[Any, torch.Tensor]
+"""A table's weight and optimizer state, each with one entry for each row."""
+
+
+class RowHashes:
+    """64 bits for each row of a table, over all of its tensors."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._specs = _specs(tensors)
+        self._hashes = _hash_rows(tensors, None)
+
+    def fits(self, tensors: Tensors) -> bool:
+        """Whether these are the tensors that it has hashed, by name, type and shape."""
+        return self._specs == _specs(tensors)
+
+    def update(self, tensors: Tensors, ids: Ints | None) -> Ints:
+        """Hashes those rows again, or all. Returns the ones that differ from what they were."""
+        now, place = _hash_rows(tensors, ids), slice(None) if ids is None else ids
+        differing = np.flatnonzero(now != self._hashes[place])
+        self._hashes[place] = now
+        return differing if ids is None else ids[differing]
+
+
+def _specs(tensors: Tensors) -> list[Any]:
+    return [(key, tensor.dtype, tensor.shape) for key, tensor in tensors.items()]
+
+
+@torch.no_grad()
+def _hash_rows(tensors: Tensors, ids: Ints | None) -> Ints:
+    count = len(next(iter(tensors.values())) if ids is None else ids)
+    total = np.zeros(count, np.int64)
+    for seed, tensor in enumerate(tensors.values()):
+        if not tensor.numel():
+            continue
+        block_bytes = _BLOCK_BYTES if tensor.is_cpu else _DEVICE_BLOCK_BYTES
+        step = max(1, block_bytes * len(tensor) // tensor.nbytes)
+        rows = None if ids is None else torch.from_numpy(ids).to(tensor.device)
+        for start in range(0, count, step):
+            some = slice(start, start + step)
+            block = tensor[some] if rows is None else tensor.index_select(0, rows[some])
+            total[some] += _hash_block(_as_words(block), seed).cpu().numpy()
+    return total
+
+
+def _as_words(block: torch.Tensor) -> torch.Tensor:
+    """Each row's bits as int64, whatever its type, width and alignment."""
+    flat = block.resolve_conj().contiguous().view(-1)
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8).view(len(block), -1)
+    size = next(size for size in _WORDS if raw.shape[1] % size == 0)
+    if raw.storage_offset() % size:
+        raw = raw.clone()
+    return raw.view(_WORDS[size]).long()
+
+
+def _hash_block(words: torch.Tensor, seed: int) -> torch.Tensor:
+    # A product carries a change only upwards, so two flipped signs would cancel in a plain sum of
+    # products. The shifts bring the high bits down, before and after it.
+    mixed = (words >> 32).add_(words).mul_(_multipliers(words.shape[1], seed, words.device))
+    return mixed.bitwise_xor_(mixed >> 32).sum(dim=1)
+
+
+@functools.lru_cache(maxsize=256)
+def _multipliers(width: int, seed: int, device: torch.device) -> torch.Tensor:
+    draws = np.random.default_rng(seed).integers(-(2**63), 2**63, width, np.int64)
+    return torch.from_numpy(draws | 1).to(device)

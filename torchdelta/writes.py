@@ -1,0 +1,113 @@
+"""Telling that something may have written to a tensor, without reading it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from torchdelta import _compat
+
+
+class WriteDetector:
+    """Counts the times that anything but a known writer had write access to one storage.
+
+    It rests on torch's copy-on-write flag, which falls when a pointer to write through is asked
+    for. A pointer from before the flag was set passes it by. So the flag is set only while every
+    tensor on the storage is accounted for, and until then each `poll` counts a write.
+
+    There is one for each storage, since all who watch it share the flag.
+    """
+
+    def __init__(self) -> None:
+        self.is_armed = False
+        self._count = 0
+        self._is_supported: bool | None = None
+        self._accounted: weakref.WeakValueDictionary[int, torch.Tensor]
+        self._accounted = weakref.WeakValueDictionary()
+        self._ddp_holders: dict[int, int] = {}
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> WriteDetector:
+        storage = tensor.untyped_storage()
+        return _DETECTORS.get(storage) or _DETECTORS.setdefault(storage, WriteDetector())
+
+    def poll(self, tensor: torch.Tensor) -> int:
+        """A number that has changed if the storage may have been written since the last call."""
+        if not (self.is_armed and _compat.is_write_flag_set(tensor)):
+            self._count += 1
+            self.is_armed = self._can_arm(tensor) and _compat.set_write_flag(tensor)
+        return self._count
+
+    def excuse(self, tensor: torch.Tensor) -> None:
+        """Leaves the writes since the last `poll` uncounted, since their rows are known."""
+        if self.is_armed:
+            self.is_armed = _compat.set_write_flag(tensor)
+
+    def account_for(self, tensor: torch.Tensor) -> None:
+        """Vouches that no array outside torch was made from this tensor."""
+        self._accounted[id(tensor)] = tensor
+
+    def learn_holders(self, parameter: torch.Tensor) -> None:
+        """Call it at an optimizer's step. DDP holds its parameters just as a DLPack view would."""
+        if id(parameter) not in self._ddp_holders:
+            holders = _compat.native_holders(parameter) if _is_distributed() else 0
+            self._ddp_holders[id(parameter)] = holders
+
+    def _can_arm(self, tensor: torch.Tensor) -> bool:
+        if self._is_supported is None:
+            self._is_supported = _compat.prepare_write_flag(tensor)
+        self.account_for(tensor)
+        storage, known = tensor.untyped_storage(), list(self._accounted.values())
+        known += [each._base for each in known if each._base is not None]
+        on_storage = {id(each) for each in known if each.untyped_storage() is storage}
+        return (
+            self._is_supported
+            and _compat.tensors_on(storage) <= len(on_storage)
+            and not self._is_held(tensor)
+        )
+
+    def _is_held(self, tensor: torch.Tensor) -> bool:
+        expected = self._ddp_holders.get(id(tensor))
+        if expected is None and tensor.requires_grad and _is_distributed():
+            return False  # Until the first step shows how many are DDP's.
+        return _compat.native_holders(tensor) > (expected or 0)
+
+
+_DETECTORS: weakref.WeakKeyDictionary[torch.UntypedStorage, WriteDetector]
+_DETECTORS = weakref.WeakKeyDictionary()
+
+
+def account_for(tensors: Iterable[torch.Tensor]) -> None:
+    """Vouches for views of a table that this library holds, or the table's own module."""
+    for tensor in tensors:
+        WriteDetector.of(tensor).account_for(tensor)
+
+
+@contextmanager
+def announced_writes(*tensors: torch.Tensor) -> Iterator[None]:
+    """A block that writes only rows of which the trackers are told."""
+    watched = before_announced_writes(tensors)
+    yield
+    after_announced_writes(watched)
+
+
+def before_announced_writes(
+    tensors: Iterable[torch.Tensor],
+) -> list[tuple[WriteDetector, torch.Tensor]]:
+    watched = [(d, t) for t in tensors if (d := WriteDetector.of(t)).is_armed]
+    for detector, tensor in watched:
+        detector.poll(tensor)
+    return watched
+
+
+def after_announced_writes(watched: list[tuple[WriteDetector, torch.Tensor]]) -> None:
+    for detector, tensor in watched:
+        detector.excuse(tensor)
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()

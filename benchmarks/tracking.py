@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torchrec
-from measuring import Results, seconds
+from measuring import Results, median_seconds, seconds
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
@@ -29,6 +29,7 @@ from workload import BATCH, WIDTH, Workload, ids_of
 import torchdelta as td
 from torchdelta.torchrec.kernels import KernelUpdates
 from torchdelta.tracking.listeners import WeakHook
+from torchdelta.tracking.row_hashes import RowHashes
 
 SPENT: Counter[str] = Counter()
 
@@ -89,6 +90,12 @@ def main() -> None:
         cost_of(lambda batch=batch: (tracker.observe(batch), trainer.step(batch)))
         for batch in workload.batches(100)
     ]
+
+    tables = {key: tensor for key, tensor in trainer.state().items() if key.startswith("tables.")}
+    hashes, room = RowHashes(tables), torch.zeros(workload.rows, WIDTH)
+    scan = median_seconds(lambda: hashes.update(tables, None))
+    copy = median_seconds(lambda: [room.copy_(tensor) for tensor in tables.values()])
+    add("comparing all tables and their state", scan, "a copy of them", copy, "ms")
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     names = [f"table{index}" for index in range(workload.tables)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +25,7 @@ class WriteDetector:
 
     def __init__(self) -> None:
         self.is_armed = False
-        self._count = 0
+        self.count = 0
         self._is_supported: bool | None = None
         self._accounted: weakref.WeakValueDictionary[int, torch.Tensor]
         self._accounted = weakref.WeakValueDictionary()
@@ -32,20 +33,21 @@ class WriteDetector:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> WriteDetector:
-        storage = tensor.untyped_storage()
-        return _DETECTORS.get(storage) or _DETECTORS.setdefault(storage, WriteDetector())
+        storage: Any = (
+            tensor.untyped_storage()
+        )  # Torch keeps this object for as long as the memory.
+        try:
+            return storage.write_detector
+        except AttributeError:
+            storage.write_detector = WriteDetector()
+            return storage.write_detector
 
     def poll(self, tensor: torch.Tensor) -> int:
         """A number that has changed if the storage may have been written since the last call."""
         if not (self.is_armed and _compat.is_write_flag_set(tensor)):
-            self._count += 1
+            self.count += 1
             self.is_armed = self._can_arm(tensor) and _compat.set_write_flag(tensor)
-        return self._count
-
-    def excuse(self, tensor: torch.Tensor) -> None:
-        """Leaves the writes since the last `poll` uncounted, since their rows are known."""
-        if self.is_armed:
-            self.is_armed = _compat.set_write_flag(tensor)
+        return self.count
 
     def account_for(self, tensor: torch.Tensor) -> None:
         """Vouches that no array outside torch was made from this tensor."""
@@ -77,8 +79,7 @@ class WriteDetector:
         return _compat.native_holders(tensor) > (expected or 0)
 
 
-_DETECTORS: weakref.WeakKeyDictionary[torch.UntypedStorage, WriteDetector]
-_DETECTORS = weakref.WeakKeyDictionary()
+Watched = list[tuple[WriteDetector, torch.Tensor]]
 
 
 def account_for(tensors: Iterable[torch.Tensor]) -> None:
@@ -95,18 +96,20 @@ def announced_writes(*tensors: torch.Tensor) -> Iterator[None]:
     after_announced_writes(watched)
 
 
-def before_announced_writes(
-    tensors: Iterable[torch.Tensor],
-) -> list[tuple[WriteDetector, torch.Tensor]]:
-    watched = [(d, t) for t in tensors if (d := WriteDetector.of(t)).is_armed]
-    for detector, tensor in watched:
-        detector.poll(tensor)
+def before_announced_writes(tensors: Iterable[torch.Tensor]) -> Watched:
+    """Counts any write so far. Storages that nobody watches, or can, are left out."""
+    watched = []
+    for tensor in tensors:
+        if (detector := WriteDetector.of(tensor)).is_armed:
+            detector.poll(tensor)
+            watched.append((detector, tensor))
     return watched
 
 
-def after_announced_writes(watched: list[tuple[WriteDetector, torch.Tensor]]) -> None:
+def after_announced_writes(watched: Watched) -> None:
+    """Leaves the writes since `before_announced_writes` uncounted."""
     for detector, tensor in watched:
-        detector.excuse(tensor)
+        detector.is_armed = detector.is_armed and _compat.set_write_flag(tensor)
 
 
 def _is_distributed() -> bool:

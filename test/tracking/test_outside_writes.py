@@ -299,6 +299,18 @@ def test_a_mark_does_not_excuse_a_later_edit_or_a_new_tensor():
     assert all(2 in ids for ids in tracker.get_unique_ids().values())
 
 
+def test_a_mark_does_not_excuse_an_edit_from_before_the_last_step():
+    model = Towers()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    tracker = td.DeltaTracker(model, optimizer)
+    tracker.clear()
+    model.users.weight.data[1500] += 1
+    train_step(model, optimizer, make_batch(0))
+    model.users.weight.data[1] += 1
+    tracker.mark("users", [1])
+    assert 1500 in tracker.get_unique_ids()["users"]
+
+
 def test_functional_call_leaves_no_hook_and_marks_nothing():
     table, other = nn.Embedding(100, 4), torch.rand(7, 4, requires_grad=True)
     optimizer = torch.optim.SGD(table.parameters(), lr=0.1)

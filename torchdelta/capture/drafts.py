@@ -20,6 +20,10 @@ class Draft(NamedTuple):
     is_state: bool = False
     is_encoded: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.entries.values())
+
     def non_finite(self) -> set[str]:
         """The parameters of which it has a NaN or an infinity."""
         pieces = (piece for piece in self.pieces if is_of_model(piece.tensor))

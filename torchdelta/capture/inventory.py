@@ -17,7 +17,6 @@ from torchdelta.storage.manifest import MODEL
 from torchdelta.storage.tensors import Shard, Spec, blank, is_storable
 from torchdelta.tables import RecordTable, RowTable, find_tables, plain_name
 from torchdelta.tables.optimizers import (
-    is_partitioned,
     local_optimizer,
     state_dict_of,
     state_of,
@@ -174,6 +173,7 @@ class Inventory:
         members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
         names = [self._keys.get(id(p), f"#{index}") for index, (p, _) in enumerate(members)]
         saved, local = state_dict_of(optimizer), local_optimizer(optimizer)
+        steppers = with_wrapped([optimizer])
         kind, loose = type(optimizer).__name__, dict[str, torch.Tensor]()
         kind += "" if local is optimizer else f"({type(local).__name__})"
         record = {"kind": kind, "names": names, "loose": loose}
@@ -188,8 +188,16 @@ class Inventory:
                 if len(parameter) and not self.planned[name].is_fused:
                     self._rule(name, kind, group, moments)
             elif isinstance(moments := saved["state"].get(index), dict):
+                # A tracker watches only the live state, and a wrapper's state dict may have more.
+                live = {id(v) for each in steppers for v in state_of(each, parameter).values()}
+                tables = self._owners.get(id(parameter), {})
                 saved["state"][index] = {
-                    key: self._moment(f"{prefix}{name}/{key}", value, optimizer, parameter)
+                    key: self._moment(
+                        f"{prefix}{name}/{key}",
+                        value,
+                        tables if id(value) in live else {},
+                        is_own=local is not optimizer,
+                    )
                     for key, value in moments.items()
                 }
         return record | {"saved": saved}
@@ -208,17 +216,15 @@ class Inventory:
             self.rules[key] = rule
         return rule
 
-    def _moment(self, name: str, value: Any, optimizer: Optimizer, parameter: torch.Tensor) -> Any:
+    def _moment(self, name: str, value: Any, tables: dict[str, RowTable], *, is_own: bool) -> Any:
+        """`is_own` says that no other rank has it."""
         is_array = isinstance(value, torch.Tensor) and is_storable(value) and value.dim()
         if not (is_array or is_distributed(value)):
             return value
-        tables = {n: t for n, t in self._owners.get(id(parameter), {}).items() if t.has_rows(value)}
-        # A tracker watches only the live state, and a wrapper's state dict may have more.
-        live = (v for each in with_wrapped([optimizer]) for v in state_of(each, parameter).values())
-        self._add(name, value, tables if tables and any(value is v for v in live) else {})
-        if is_partitioned(optimizer):
+        handle = self._add(name, value, {n: t for n, t in tables.items() if t.has_rows(value)})
+        if is_own:
             self.entries[name] = replace(self.entries[name], replicated=False)
-        return self.entries[name].handle
+        return handle
 
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
         self.entries[name] = Entry.of(tensor, tables)

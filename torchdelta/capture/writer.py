@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torchdelta import interrupts
@@ -19,6 +20,7 @@ from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_r
 from torchdelta.storage.cover import not_covered
 from torchdelta.storage.log import VersionLog, readable
 from torchdelta.storage.manifest import File, Manifest
+from torchdelta.storage.parallel import in_parallel, threads_to_copy
 from torchdelta.storage.retention import Foothold
 from torchdelta.storage.route import foundation_for
 
@@ -127,9 +129,11 @@ class Write:
         files, non_finite = [], self.manifest.non_finite or frozenset()
         # No frame may hold the iterator: a traceback would keep its RocksDB handles alive.
         while not self._spoiled and (draft := next(self._drafts, None)) is not None:
-            files.append(draft.write(self._log, self.manifest, rank, only_finite=only_finite))
-            if not only_finite:
-                non_finite |= draft.non_finite()
+            write = partial(draft.write, self._log, self.manifest, rank, only_finite=only_finite)
+            jobs = [write, set if only_finite else draft.non_finite]
+            file, found = in_parallel(lambda job: job(), jobs, threads_to_copy(draft.nbytes))
+            files.append(file)
+            non_finite |= found
         self.manifest = replace(self.manifest, non_finite=non_finite)
         if self._spoiled:
             raise CheckpointError("training went on while the tables were still being written.")

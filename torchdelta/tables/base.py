@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
+from torchdelta.arrays import Ints
 from torchdelta.storage.tensors import Shard, Spec, blank
 from torchdelta.tables.placement import Placement, placement_of
 
 Records = tuple[torch.Tensor, torch.Tensor]
 """Raw ids in rising order, and a row for each."""
 
-OnChange = Callable[[torch.Tensor], None]
+OnChange = Callable[[Ints], None]
 
 
 class Removable(Protocol):

@@ -41,7 +41,7 @@ class ZchAdapter(SlotTable):
 
     def on_change(self, hook: OnChange) -> RemovableHandle:
         return self.module.register_change_hook(
-            lambda c: None if c.slots is None else hook(c.slots)
+            lambda c: None if c.slots is None else hook(c.slots.numpy())
         )
 
     def row_tensors(self) -> dict[str, torch.Tensor]:
@@ -90,7 +90,7 @@ class KVAdapter(RecordTable):
         return self.module.embedding_dim if for_serving else self.module.record_width
 
     def on_change(self, hook: OnChange) -> RemovableHandle:
-        return self.module.register_change_hook(lambda change: hook(change.ids))
+        return self.module.register_change_hook(lambda change: hook(change.ids.numpy()))
 
     def read(self, ids: torch.Tensor) -> Records:
         return self.module.find_records(ids)

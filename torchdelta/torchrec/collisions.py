@@ -155,7 +155,7 @@ class _Evictor:
         written: list[torch.Tensor] = []
         for table, hook, tensors in list(self.hooks.values()):
             if (rows := evicted.get(table)) is not None:
-                hook(rows.cpu())
+                hook(rows.to("cpu", torch.int64).numpy())
                 written += tensors
         # It then writes through `.data`. Otherwise all of the kernel's tables would seem edited.
         allowed = owner._allow_in_place_embed_weight_update

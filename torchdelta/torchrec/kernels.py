@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from torchdelta import writes
-from torchdelta.arrays import all_below
+from torchdelta.arrays import Ints, all_below
 from torchdelta.tables.base import OnChange
 from torchdelta.torchrec.optimizers import states_of
 
@@ -73,7 +74,8 @@ class KernelUpdates:
             node.register_hook(partial(self._after_update, watched))
 
     def _before_update(self, args: Any, watched: list[Any], _: object) -> None:
-        ids, ends = self._lookup(args)
+        values, ends = self._lookup(args)
+        ids = values.to("cpu", torch.int64).numpy()
         for hook, first, stop, rows in list(self._listeners.values()):
             if rows:
                 hook(rows_hit(ids[ends[first] : ends[stop]], rows))
@@ -83,12 +85,9 @@ class KernelUpdates:
         writes.after_announced_writes(watched)
 
 
-def rows_hit(ids: torch.Tensor, rows: int) -> torch.Tensor:
+def rows_hit(ids: Ints, rows: int) -> Ints:
     """The rows that a kernel takes those local ids for: one that is out of range means row 0."""
-    ids = ids.to("cpu", torch.int64)
-    if all_below(ids.numpy(), rows):
-        return ids
-    return ids.where((ids >= 0) & (ids < rows), 0)
+    return ids if all_below(ids, rows) else np.where((ids >= 0) & (ids < rows), ids, 0)
 
 
 def account_for_views(collection: nn.Module) -> None:

@@ -52,10 +52,10 @@ class SlotOrder:
         differs = torch.stack([now[name] != self.columns[name] for name in self._names])
         slots = differs.any(dim=0).nonzero().flatten()
         for hook in list(self._hooks.values()):
-            hook(slots.cpu())
+            hook(slots.cpu().numpy())
         with announced_writes(*self.columns.values()):
             for name, column in self.columns.items():
-                column.data[slots] = now[name][slots]  # Through `.data`, which bumps no version.
+                column[slots] = now[name][slots]
 
     def write_back(self) -> None:
         # Stable, because the vacant slots are given out in their order.

@@ -71,7 +71,7 @@ class TrecTracker(DeltaTracker):
     def _on_record(self, fqn: str, ids: torch.Tensor) -> None:
         for watch in self._watches.values():
             if isinstance(watch, _ReportedWatch) and watch.fqn == fqn and watch.table.rows:
-                watch.latest = rows_hit(ids, watch.table.rows).numpy()
+                watch.latest = rows_hit(ids.to("cpu", torch.int64).numpy(), watch.table.rows)
                 watch.mark(watch.latest)
 
 
@@ -96,7 +96,7 @@ class _ReportedWatch(RowWatch):
             self.dirty.put_back(consumer, self.latest)
         return ids
 
-    def _on_change(self, rows: torch.Tensor) -> None:
+    def _on_change(self, rows: Ints) -> None:
         """TorchRec's tracker names the rows."""
         super()._on_change(rows[:0])
 

@@ -172,7 +172,7 @@ class DeltaTracker(ModelDeltaTracker):
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
         for watch, _ in self._stepped_by(optimizer):
-            watch.after_step()
+            watch.after_step(optimizer)
 
     def _take(self, consumer: str) -> Delta:
         compared = frozenset(name for name, watch in self._watches.items() if watch.keeps_hashes)

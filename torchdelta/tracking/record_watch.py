@@ -63,7 +63,7 @@ class RecordWatch(Watch):
     def declare(self, ids: Ints | None) -> None:
         self.marks += 1
         if ids is not None:
-            self._on_change(self.table.read(torch.from_numpy(sorted_unique([ids])))[0])
+            self._on_change(self.table.read(torch.from_numpy(sorted_unique([ids])))[0].numpy())
         for window in self._windows.values():
             window.everything |= ids is None
 
@@ -105,9 +105,9 @@ class RecordWatch(Watch):
         ids, records = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         return ids.numpy(), {"records": records}
 
-    def _on_change(self, rows: torch.Tensor) -> None:
+    def _on_change(self, rows: Ints) -> None:
         self.marks += 1
-        ids = np.sort(rows.numpy())
+        ids = np.sort(rows)
         keeps = any(window.values is not None for window in self._windows.values())
         values = self._embeddings(ids) if keeps else None
         for consumer, window in self._windows.items():

@@ -25,6 +25,12 @@ from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_mov
 from torchdelta.tracking.row_hashes import RowHashes
 from torchdelta.tracking.stamps import Stamp
 from torchdelta.tracking.watch import Watch
+from torchdelta.writes import (
+    Watched,
+    WriteDetector,
+    after_announced_writes,
+    before_announced_writes,
+)
 
 logger = logging.getLogger("torchdelta")
 
@@ -35,9 +41,9 @@ class RowWatch(Watch):
     """Marks a table's rows from its lookups and its gradients, and else by comparing hashes.
 
     Under DDP a gradient holds every rank's rows by the time of the step, and a row marked then is
-    marked with its update, however early it was looked up. Stamps of the tensors, taken just before
-    and after each update, show whether anything else may have written. The first time that it has,
-    all rows are marked and hashes begin. From then on they tell which rows it changed.
+    marked with its update, however early it was looked up. Stamps of the tensors show whether
+    anything else may have written. The first time that it has, all rows are marked and hashes
+    begin. From then on they tell which rows it changed.
     """
 
     table: RowTable
@@ -53,16 +59,17 @@ class RowWatch(Watch):
         self._hashes: RowHashes | None = None
         self._is_in_doubt = False  # Whether rows may have changed that are not marked.
         self._is_in_use = False  # Until it is trained or read, an edit is an initialisation.
-        self._moves_all_over = self._warned = False
+        self._has_stepped = self._moves_all_over = self._warned = False
         self._looked_up: NDArray[np.bool_] | None = None
         self._used_elsewhere = False
         self._gradient_hook = Handles()
         self._handles.append(self._gradient_hook)
         self._hooked_weight: weakref.ref[torch.Tensor] | None = None
-        self._is_renormalising = False
-        self._restamp()
+        self._watched: Watched = []  # During an update.
+        self._state_size = 0
+        self._stamps = self._stamp()
         self._before_hook = WeakHook(self._before_lookup)
-        self._after_hook = WeakHook(self._after_lookup)
+        self._after_hook = WeakHook(self._end_update)
         module = table.module
         self._handles.append(module.register_forward_pre_hook(self._before_hook, with_kwargs=True))
         if table.lookup_writes:
@@ -95,13 +102,14 @@ class RowWatch(Watch):
         self.mark(ids)
 
     def declare_edited(self, ids: Ints | None) -> None:
-        earlier = {key: stamp.memory for key, stamp in self._stamps.items()}
         self.table.refresh()
-        self._restamp()
+        earlier = self._stamps
+        was_clean = all(stamp.is_current for stamp in earlier.values())
+        self._stamps = self._stamp()
         if ids is None:
             self._is_in_doubt = False
-        elif earlier != {key: stamp.memory for key, stamp in self._stamps.items()}:
-            self.doubt()  # A tensor was replaced, which is no edit of some rows.
+        elif not (was_clean and _memory(earlier) == _memory(self._stamps)):
+            self.doubt()  # An earlier edit, or a new tensor, is not what these rows declare.
         self.declare(ids)
 
     def stray(self, ids: Ints) -> str | None:
@@ -182,38 +190,51 @@ class RowWatch(Watch):
         self._is_in_doubt = False
 
     def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        self._check_stamps()
         weight = self.table.weight
-        self._stamps["weight"].detector.learn_holders(weight)
-        self._is_in_use = True
-        if reason := self._why_whole(optimizer, group):
+        if not self._is_in_use or weight is not self._weight():
+            self._start_use()
+        state = state_of(optimizer, weight)
+        moments = [each for each in state.values() if self.table.has_rows(each)]
+        self._watched, self._state_size = before_announced_writes([weight, *moments]), len(state)
+        if not self._has_stepped:
+            self._has_stepped = True
+            WriteDetector.of(weight).learn_holders(weight)
+        reason = self._why_whole(optimizer, group)
+        self._moves_all_over = reason is not None
+        if reason:
             self.mark_all(reason)
-            return
-        self._moves_all_over = False
-        if (gradient := weight.grad) is not None:
+        elif (gradient := weight.grad) is not None:
             self.mark(rows_with_gradient(self.table.by_row(gradient)))
 
-    def after_step(self) -> None:
-        self._restamp(excused=True)
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._end_update()
+        if len(state_of(optimizer, self.table.weight)) != self._state_size:
+            self._stamps = self._stamp() | self._stamps  # What the step has made is no edit.
         self._looked_up, self._used_elsewhere = None, False
 
-    def _on_change(self, rows: torch.Tensor) -> None:
-        if self.table.updater and self.table.updater.moves_every_row:
-            self.mark_all("its fused optimizer averages all rows. Use one that does not.")
-        if not self._is_in_use:
-            self._check_stamps()
-            self._is_in_use = True
-        self.mark(rows.numpy())
+    def _end_update(self, *_: Any) -> None:
+        watched, self._watched = self._watched, []
+        after_announced_writes(watched)
 
-    def _restamp(self, *, excused: bool = False) -> None:
+    def _on_change(self, rows: Ints) -> None:
+        if not self._is_in_use:
+            self._start_use()
+        if (updater := self.table.updater) and updater.moves_every_row:
+            self.mark_all("its fused optimizer averages all rows. Use one that does not.")
+        self.mark(rows)
+
+    def _start_use(self) -> None:
+        self._check_stamps()
+        self._is_in_use = True
+
+    def _stamp(self) -> dict[Any, Stamp]:
         self._weight = weakref.ref(self.table.weight)
-        self._stamps = {key: Stamp.of(t, excused=excused) for key, t in self.tensors().items()}
+        return {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
 
     def _check_stamps(self) -> None:
-        stamps = {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
-        if stamps != self._stamps:
+        if (stamps := self._stamp()) != self._stamps:
             self.doubt()
-        self._weight, self._stamps = weakref.ref(self.table.weight), stamps
+        self._stamps = stamps
 
     def _compare(self) -> None:
         """Brings the hashes up to date, and marks the rows that they show to have changed."""
@@ -253,7 +274,7 @@ class RowWatch(Watch):
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table, weight = self.table, self.table.weight
-        self._is_renormalising = False
+        self._watched = []
         trains = weight.requires_grad and torch.is_grad_enabled()
         # `functional_call` puts another tensor in the weight's place for a moment.
         if weight is not self._weight() or not (trains or table.lookup_writes):
@@ -262,17 +283,11 @@ class RowWatch(Watch):
         ids = None if found is None else _readable(found)
         if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
             return
-        if table.lookup_writes and self._encloses_lookup():
-            self._check_stamps()
-            self._is_renormalising = True
+        if table.lookup_writes and not self._shared and self._encloses_lookup():
+            self._watched = before_announced_writes([weight])
         self.mark(ids)
         if trains and not self._shared:
             self._expect_gradient(weight, ids)
-
-    def _after_lookup(self, *_: Any) -> None:
-        if self._is_renormalising:
-            self._is_renormalising = False
-            self._restamp(excused=True)
 
     def _encloses_lookup(self) -> bool:
         """Whether no other hook runs between ours, which could change the ids or the weight."""
@@ -299,6 +314,10 @@ class RowWatch(Watch):
             self._used_elsewhere = not self._looked_up[rows_with_gradient(gradient)].all()
         else:
             self._used_elsewhere = self.table.sparse
+
+
+def _memory(stamps: dict[Any, Stamp]) -> dict[Any, Any]:
+    return {key: (stamp.detector, stamp.layout) for key, stamp in stamps.items()}
 
 
 def _is_ours(hook: object) -> bool:

@@ -14,26 +14,22 @@ from torchdelta.writes import WriteDetector
 
 
 class Stamp(NamedTuple):
-    """Two stamps of a tensor are equal only if nothing can have written to it in between."""
+    """Two stamps of a tensor are equal only if it has had no unannounced write in between."""
 
     detector: WriteDetector  # It stands for the storage, whose address could be reused.
     layout: tuple[Any, ...]
     writes: int
-    version: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, *, excused: bool = False) -> Stamp:
-        """With `excused`, the writes since the last stamp were known, and count for no watcher."""
+    def of(cls, tensor: torch.Tensor) -> Stamp:
         detector = WriteDetector.of(tensor)
-        if excused:
-            detector.excuse(tensor)
         layout = (tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
-        version = 0 if tensor.is_inference() else tensor._version
-        return cls(detector, layout, detector.poll(tensor), version)
+        return cls(detector, layout, detector.poll(tensor))
 
     @property
-    def memory(self) -> tuple[Any, ...]:
-        return self.detector, self.layout
+    def is_current(self) -> bool:
+        """Whether no write has been counted since, and none could have passed the flag by."""
+        return self.detector.is_armed and self.detector.count == self.writes
 
 
 class GradientStamp(NamedTuple):

@@ -148,6 +148,7 @@ def test_every_version_equals_a_live_copy(tmp_path_factory, optimizer, is_zch, f
             is_cut = action in INTERRUPTED and draws.random() < 0.25
             with ctrl_c_at(draws.randint(1, INTERRUPTED[action]) if is_cut else None) as outcome:
                 getattr(program, action)(draws.randrange(1000))
+            torch.set_grad_enabled(True)  # Torch's steps and copies may be cut off with it off.
             if action == "publish" and not outcome.caught:
                 program.assert_served()
         program.save(0)

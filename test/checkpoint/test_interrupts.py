@@ -49,6 +49,7 @@ def in_a_loop(_, path):
 
             with ctrl_c_at(moment) as outcome:
                 loop()
+            torch.set_grad_enabled(True)  # Torch's own optimizers may be cut off with it off.
             for go_on in (int, loop):
                 go_on()
                 (
@@ -73,6 +74,7 @@ def in_keyed_tables(_, path):
         run = MixedRun(folder := next(folders), users=40, tags=40, cache_rows=4).train(3).save()
         with ctrl_c_at(moment) as outcome:
             run.train()
+        torch.set_grad_enabled(True)
         run.optimizer.zero_grad()
         run.step = 10
         run.train(2).save()
@@ -93,6 +95,7 @@ def in_a_restore(_, path):
         before = run.state()
         with ctrl_c_at(moment) as outcome:
             run.restore()
+        assert torch.is_grad_enabled()
         is_restored = torch.equal(run.model.users.weight, saved[0]["users.weight"])
         assert_same(run.state(), saved if is_restored else before, f"moment {moment}")
         assert_same(run.restore().state(), saved)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdelta import interrupts
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.module_state import (
     BuiltBuffers,
@@ -77,8 +76,7 @@ class ModelLoad:
         unlike |= _tensor_faults(stored["model"], state, _entries_by_key(live)).keys()
         values = {key: stored["model"].get(key) for key in sorted(unlike - live.direct)}
         resized = {*(stored["resized"] or ()), *built.resized()}
-        with interrupts.deferred():
-            reshape(modules, values, resized, partial(_load_state_dict, modules, live), undo)
+        reshape(modules, values, resized, partial(_load_state_dict, modules, live), undo)
         return cls(chain, inventory())
 
     def try_out(self, undo: ExitStack) -> None:

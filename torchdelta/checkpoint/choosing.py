@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from torchdelta import interrupts
 from torchdelta.errors import CheckpointError, Damaged, Unusable
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.storage.log import VersionLog
@@ -94,8 +93,7 @@ def _prepare_on_all(meeting: Meeting, prepare: Callable[[], T]) -> tuple[T | Non
     """This rank's result, and the trouble of the first rank that had any."""
     prepared, own = None, None
     try:
-        with interrupts.allowed():  # Reading the files through takes long.
-            prepared = prepare()
+        prepared = prepare()
     except CheckpointError as error:
         own = _Trouble(str(error), isinstance(error, Unusable), isinstance(error, Damaged))
     first = meeting.agree(own, lambda all: next(filter(None, all), None))

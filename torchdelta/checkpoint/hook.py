@@ -210,8 +210,7 @@ class DeltaCheckpointing(VersionHook):
         inventory = partial(Inventory, tracker.model, tracker.optimizers, for_serving=False)
 
         def prepare(number: int) -> Restore:
-            with interrupts.deferred():
-                undo.close()  # That was for a version which is given up.
+            undo.close()  # That was for a version which is given up.
             manifest = log.manifest(number)
             is_same_size = manifest.world_size == team.size
             chain = Chain(log, manifest, rank=team.index if is_same_size else 0, checked=False)

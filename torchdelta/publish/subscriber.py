@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from torchdelta import interrupts
 from torchdelta.arguments import is_number, timeout_seconds
 from torchdelta.capture.inventory import Inventory
 from torchdelta.capture.loading import ModelLoad
@@ -89,7 +90,7 @@ class Subscriber:
             raise TorchDeltaError(
                 "`poll()` inside `read()` would wait for itself. Call it outside."
             )
-        with self._polling:
+        with self._polling, interrupts.deferred():
             try:
                 self._catch_up()
                 self.error = None

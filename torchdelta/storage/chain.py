@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from torchdelta import interrupts
 from torchdelta.errors import TorchDeltaError, describe
 from torchdelta.storage import json_text, tagged
 from torchdelta.storage.arena import Arena
@@ -166,6 +167,7 @@ class Chain:
             sink.write(layer.ids[some], layer.codec.decode(layer.rows(some), dtype))
 
     def _checked_layers(self, index: int) -> list[Layer] | None:
+        interrupts.check()  # Reading a model through takes long, and changes nothing.
         file = self.route.files[index]
         entries = self.log.load(file)
         for piece in file.pieces:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from torchdelta import interrupts
 from torchdelta.errors import Unreachable, describe
 
 logger = logging.getLogger("torchdelta")
@@ -43,7 +44,7 @@ def patiently(work: Callable[[], T], what: str, seconds: float) -> T:
                     "store, or raise `retry_seconds` in `storage_options`."
                 ) from error
             logger.info("Trying again to %s, after %s", what, describe(error))
-        time.sleep(min(nap * _JITTER.uniform(0.5, 1), left))
+        interrupts.wait(time.sleep, min(nap * _JITTER.uniform(0.5, 1), left))
         nap = min(2 * nap, _LONGEST_NAP)
 
 

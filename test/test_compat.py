@@ -77,3 +77,18 @@ def test_a_reentrant_checkpoint_is_told_from_no_grad():
     with torch.no_grad():
         look(x), checkpoint(look, x, use_reentrant=True)
     assert seen == [(True, False), (False, True), (False, False), (False, False)]
+
+
+def test_a_scaler_backs_off_when_it_is_told_of_an_overflow():
+    scaler, weight = torch.amp.GradScaler("cpu", init_scale=8), nn.Parameter(torch.ones(1))
+    scaler.scale(weight).backward()
+    _compat.report_to_scaler(scaler, 1, overflowed=True)
+    scaler.step(torch.optim.SGD([weight])), scaler.update()
+    assert scaler.get_scale() == 4
+
+
+def test_a_lazy_clone_keeps_its_values_and_outlasts_a_copy_to_itself():
+    tensor = flagged()
+    clone, before = _compat.lazy_clone(tensor), tensor.clone()
+    assert _compat.is_write_flag_set(tensor.copy_(tensor.detach()))
+    assert not _compat.is_write_flag_set(tensor.zero_()) and torch.equal(clone, before)

@@ -7,12 +7,15 @@ import sys
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 from torch.autograd.function import BackwardCFunction
 
 _C: Any = torch._C
 
 # Other backends write through pointers that leave the flag standing.
 _FLAGGED_DEVICES = ("cpu", "cuda")
+
+lazy_clone = torch._lazy_clone
 
 is_write_flag_set = _C._is_cow_tensor
 """Whether nothing has asked for write access to a tensor's storage since `set_write_flag`."""
@@ -24,7 +27,7 @@ def set_write_flag(tensor: torch.Tensor) -> bool:
     Returns False for memory that torch did not allocate, such as shared or mapped memory.
     """
     try:
-        torch._lazy_clone(tensor.data)
+        lazy_clone(tensor.data)
     except RuntimeError:
         return False
     return True
@@ -99,3 +102,10 @@ def enclosing_function() -> Any:
                 found = context
         frame = frame.f_back
     return found
+
+
+def report_to_scaler(scaler: GradScaler, key: int, *, overflowed: bool) -> None:
+    """Tells its next `update()` of gradients that no optimizer has, so that it can back off."""
+    if scaler.is_enabled():
+        found = scaler._per_optimizer_states[key]["found_inf_per_device"]
+        found["cpu"] = found.get("cpu", 0) + torch.tensor(float(overflowed), device="cpu")

@@ -21,11 +21,12 @@ _INSISTENCE = 1.0  # Seconds. A launcher may pass one Ctrl-C on twice, but not s
 
 
 class _Handler:
-    """Stands in front of the program's own handler of SIGINT."""
+    """Stands in front of the program's own handler of SIGINT, for one outermost deferred block."""
 
-    def __init__(self) -> None:
-        self.own: Any = signal.default_int_handler
-        self.is_deferring = False
+    current: _Handler | None = None
+
+    def __init__(self, own: Any) -> None:
+        self.own, self.is_deferring = own, True
         self.pending_since: float | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -40,57 +41,62 @@ class _Handler:
             self.own(signal.SIGINT, frame)
 
     def uninstall(self) -> None:
-        current: object = signal.getsignal(signal.SIGINT)
-        if current == self:  # A hook may have put another in its place.
+        installed: object = signal.getsignal(signal.SIGINT)
+        if installed == self:  # A hook may have put another in its place, which may call this one.
             signal.signal(signal.SIGINT, self.own)
 
 
-_HANDLER = _Handler()
-os.register_at_fork(after_in_child=_HANDLER.uninstall)
+def _leave_in_child() -> None:
+    if _Handler.current:
+        _Handler.current.uninstall()
+
+
+os.register_at_fork(after_in_child=_leave_in_child)
 
 
 class deferred:
     """A block that Ctrl-C does not cut into, unless it is pressed again a second later."""
 
     def __enter__(self) -> None:
-        current = signal.getsignal(signal.SIGINT) if _is_main_thread() else None
-        self._is_active, self._installs = callable(current), current is not _HANDLER
-        if not self._is_active:
-            return
-        self._was_deferring = _HANDLER.is_deferring and not self._installs
-        _HANDLER.is_deferring = True
-        if self._installs:
-            _HANDLER.own, _HANDLER.pending_since = current, None
-            signal.signal(signal.SIGINT, _HANDLER)
+        installed = signal.getsignal(signal.SIGINT) if _is_main_thread() else None
+        self._handler, self._outer = None, _Handler.current
+        if isinstance(installed, _Handler) and installed is self._outer:
+            self._handler, self._was_deferring = installed, installed.is_deferring
+            installed.is_deferring = True
+        elif callable(installed):
+            self._handler, self._was_deferring = _Handler(installed), False
+            signal.signal(signal.SIGINT, self._handler)
+            _Handler.current = self._handler
 
     def __exit__(self, *_: object) -> None:
-        if not self._is_active:
+        if (handler := self._handler) is None:
             return
-        if self._installs:
-            _HANDLER.uninstall()
-        _HANDLER.is_deferring = self._was_deferring
+        _Handler.current = self._outer
+        if handler is not self._outer:
+            handler.uninstall()
+        handler.is_deferring = self._was_deferring
         if not self._was_deferring:
-            _HANDLER.deliver()
+            handler.deliver()
 
 
 @contextmanager
 def allowed() -> Iterator[None]:
     """A block inside a deferred one that may take long, and leaves nothing half changed."""
-    if not _is_main_thread():
+    if not ((handler := _Handler.current) and _is_main_thread()):
         yield
         return
-    check()
-    was_deferring, _HANDLER.is_deferring = _HANDLER.is_deferring, False
+    handler.deliver()
+    was_deferring, handler.is_deferring = handler.is_deferring, False
     try:
         yield
     finally:
-        _HANDLER.is_deferring = was_deferring
+        handler.is_deferring = was_deferring
 
 
 def check() -> None:
     """Raises the interrupt that was deferred, if there is one."""
-    if _HANDLER.pending_since is not None and _is_main_thread():
-        _HANDLER.deliver()
+    if (handler := _Handler.current) and _is_main_thread():
+        handler.deliver()
 
 
 def wait(for_seconds: Callable[[float], object], timeout: float = float("inf")) -> bool:

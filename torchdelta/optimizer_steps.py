@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -52,9 +54,14 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     _tell_before(optimizer)
     if callable(kwargs.get("closure")):
         return args, {**kwargs, "closure": _then_tell(kwargs["closure"], optimizer)}
-    if len(args) > 1 and callable(args[1]):
+    if len(args) > 1 and callable(args[1]) and _takes_closure(type(optimizer).step):
         return (args[0], _then_tell(args[1], optimizer), *args[2:]), kwargs
     return None
+
+
+@functools.cache
+def _takes_closure(step: Callable[..., Any]) -> bool:
+    return list(inspect.signature(step).parameters)[1:2] == ["closure"]
 
 
 def _then_tell(closure: Callable[..., Any], optimizer: Optimizer) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -62,21 +63,25 @@ class WriteDetector:
     def _can_arm(self, tensor: torch.Tensor) -> bool:
         if self._is_supported is None:
             self._is_supported = _compat.prepare_write_flag(tensor)
-        self.account_for(tensor)
-        storage, known = tensor.untyped_storage(), list(self._accounted.values())
+        storage, known = tensor.untyped_storage(), [tensor, *self._accounted.values()]
         known += [each._base for each in known if each._base is not None]
-        on_storage = {id(each) for each in known if each.untyped_storage() is storage}
+        known = list(
+            {id(each): each for each in known if each.untyped_storage() is storage}.values()
+        )
+        views = Counter(id(each._base) for each in known)  # Each holds its base.
+        # Any tensor that needs no gradient may be in a DLPack view, which holds that very tensor.
+        exportable = (each for each in known if each is tensor or not each.requires_grad)
         return (
             self._is_supported
-            and _compat.tensors_on(storage) <= len(on_storage)
-            and not self._is_held(tensor)
+            and _compat.tensors_on(storage) <= len(known)
+            and not any(self._is_held(each, views[id(each)]) for each in exportable)
         )
 
-    def _is_held(self, tensor: torch.Tensor) -> bool:
+    def _is_held(self, tensor: torch.Tensor, views: int) -> bool:
         expected = self._ddp_holders.get(id(tensor))
         if expected is None and tensor.requires_grad and _is_distributed():
             return False  # Until the first step shows how many are DDP's.
-        return _compat.native_holders(tensor) > (expected or 0)
+        return _compat.native_holders(tensor) > views + (expected or 0)
 
 
 Watched = list[tuple[WriteDetector, torch.Tensor]]
@@ -86,6 +91,16 @@ def account_for(tensors: Iterable[torch.Tensor]) -> None:
     """Vouches for views of a table that this library holds, or the table's own module."""
     for tensor in tensors:
         WriteDetector.of(tensor).account_for(tensor)
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy that is free until `tensor` is written, which then moves. None if that is unsafe.
+
+    Drop it soon. `_compat.is_write_flag_set(tensor)` tells whether the two still share memory.
+    """
+    detector = WriteDetector.of(tensor)
+    detector.poll(tensor)
+    return _compat.lazy_clone(tensor.data) if detector.is_armed else None
 
 
 @contextmanager

@@ -147,12 +147,59 @@ class Resizing(Towers):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+class SizedByExtraState(Towers):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.ParameterList([torch.ones(0)])
+
+    def forward(self, batch):
+        self.inner[0].data = torch.rand(5) if not len(self.inner[0]) else self.inner[0].data
+        return super().forward(batch) * self.inner[0].sum()
+
+    def get_extra_state(self):
+        return torch.tensor(len(self.inner[0]))
+
+    def set_extra_state(self, size):
+        self.inner[0].data = torch.zeros(int(size))
+
+
+class Clearing(Towers):
+    """As a loader does that takes the checkpoint of a smaller vocabulary."""
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        for key in ("users.weight", "head.2.bias"):
+            own, saved = self.get_parameter(key).data, state[prefix + key]
+            state[prefix + key] = own.zero_().index_copy_(0, torch.arange(len(saved)), saved)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Reallocating(Towers):
+    def _load_from_state_dict(self, *arguments):
+        for parameter in self.parameters():
+            parameter.data = torch.zeros_like(parameter)
+        super()._load_from_state_dict(*arguments)
+
+
+class Abridged(Towers):
+    """Leaves a frozen part out of its state dict, and takes none of torch's options there."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(2, 2).requires_grad_(False)
+
+    def state_dict(self):
+        return {k: v for k, v in super().state_dict().items() if not k.startswith("frozen")}
+
+
 def known(model):
     return {k: v.clone() for k, v in model.state_dict().items() if not nn.parameter.is_lazy(v)}
 
 
-@pytest.mark.parametrize("kind", [Lazy, Observed, Remembering, Resizing])
-def test_state_whose_size_a_new_model_does_not_know(tmp_path, kind):
+@pytest.mark.parametrize(
+    "kind",
+    [Lazy, Observed, Remembering, Resizing, SizedByExtraState, Clearing, Reallocating, Abridged],
+)
+def test_state_that_a_module_sizes_or_loads_by_itself(tmp_path, kind):
     def new_run():
         model = kind()
         (optimizer,) = sgd(model)
@@ -306,6 +353,25 @@ def test_a_wrapper_with_a_state_dict_of_its_own(tmp_path):
     run = Run(tmp_path, optimizers=several).train_and_save(2)
     other = Run(tmp_path, optimizers=several).restore()
     assert_same(other.train().state(), run.train().state())
+
+
+class Forgetting(optim.Optimizer):
+    """Like the usual SAM, it leaves the state of the optimizer within out of its state dict."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base_optimizer = optim.Adagrad(self.param_groups)
+
+    def step(self):
+        self.base_optimizer.step()
+
+
+def test_a_wrapper_that_does_not_save_what_it_wraps(tmp_path):
+    def new_run():
+        return Run(tmp_path, optimizers=lambda model: [Forgetting(model.parameters())])
+
+    run = new_run().train_and_save(2)
+    assert_same(new_run().restore().train().state(), run.train().state())
 
 
 def accelerated(_, path, stop):

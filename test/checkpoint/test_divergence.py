@@ -8,6 +8,7 @@ import torch
 import torchdelta as td
 from test.support.keyed import EVERY_ID, MixedRun, fill
 from test.support.logs import steps
+from test.support.models import Towers
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
 from torchdelta.storage.log import VersionLog, manifest_name
@@ -97,3 +98,22 @@ def test_versions_whose_manifests_do_not_say_are_read(tmp_path, cli):
         Run(tmp_path, keep=1).restore().train_and_save(1, size=1, rows=IDLE_ROW)
     assert td.list_versions(tmp_path)[-1].kind == "delta" and "`step=2`" in messages[0]
     Run(tmp_path).assert_restores({2: run.saved[2]})
+
+
+def test_a_parameter_that_is_infinite_on_purpose_does_not_cost_the_way_back(tmp_path):
+    model = Towers()
+    model.mask = torch.nn.Parameter(torch.tensor(-torch.inf), requires_grad=False)
+    run = Run(tmp_path, model, keep=2).train_and_save(3)
+    poison_the_head(run)
+    with logged() as messages:
+        run.train_and_save(15, size=400)
+    assert len(messages) == 1 and "`step=3`" in messages[0] and 8 not in steps(tmp_path)
+    run.assert_restores({3: run.saved[3]})
+
+
+def test_of_two_versions_at_the_named_step_the_finite_one_is_restored(tmp_path):
+    run = Run(tmp_path).train_and_save(2)
+    finite = {2: run.saved[2]}
+    poison_the_head(run)
+    assert steps(run.save().path) == [1, 2, 2]
+    run.assert_restores(finite)

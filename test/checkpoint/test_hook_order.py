@@ -135,3 +135,46 @@ def test_hooks_that_come_and_go_take_no_more_room(tmp_path):
         td.DeltaPublish(tmp_path / str(number), run.tracker, every=1).close()
     windows = run.tracker._watches["users"].dirty._windows.values()
     assert len(windows) == 2 and len({id(window.plane) for window in windows}) == 1
+
+
+def test_a_hook_that_restores_is_not_shown_the_same_cause_again(tmp_path):
+    checkpoints, spikes, spiked, restores = Run(tmp_path, every=2).checkpoints, [3], False, []
+
+    def guard(boundary):
+        if spiked and len(restores) < 3:
+            restores.append(checkpoints.restore(batches))
+
+    with td.FullSync(range(4), hooks=[checkpoints, guard]) as batches:
+        for _ in batches:
+            spiked = batches.step in spikes and spikes.pop()
+    assert restores == [2]
+
+
+class Sometimes(td.Hook):
+    """Asking whether it is due draws."""
+
+    def __init__(self):
+        self.seen = []
+
+    def due(self, boundary):
+        return bool(torch.rand(1) < 0.7)
+
+    def __call__(self, boundary):
+        self.seen.append((boundary.step, torch.rand(1, generator=self.shared).item()))
+
+
+def test_a_later_hook_draws_as_it_would_have(tmp_path):
+    def run(step):
+        checkpoints, hook = Run(tmp_path, every=2).checkpoints, Sometimes()
+        hook.shared = torch.Generator().manual_seed(torch.manual_seed(1).initial_seed())
+        loader = DataLoader(range(5), shuffle=True, generator=hook.shared)
+        with td.FullSync(loader, hooks=[checkpoints, hook]) as batches:
+            checkpoints.restore(batches, step)
+            for _ in range(batches.epoch, 2):
+                list(batches)
+        return hook.seen
+
+    whole = run(None)
+    assert {2, 4} & dict(whole).keys()
+    for step in (4, 2):
+        assert run(step) == [each for each in whole if each[0] >= step]

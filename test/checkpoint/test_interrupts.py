@@ -10,6 +10,7 @@ import threading
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import torchdelta as td
 from test.support.interrupts import ctrl_c_at
@@ -176,7 +177,7 @@ def pressed_again(_):
         for number in itertools.count():
             signal.raise_signal(signal.SIGINT)
             reached.append(number)
-            interrupts._HANDLER.pending_since -= 0.6
+            interrupts._Handler.current.pending_since -= 0.6
     assert reached == [0, 1]
 
 
@@ -196,3 +197,55 @@ def test_an_exception_that_cannot_be_deferred_costs_a_base_and_no_row(tmp_path, 
         patch.setattr(run.tracker, "take", terminated)
         run.save()
     Run(tmp_path).assert_restores(run.save().saved)
+
+
+def with_a_handler_that_chains(_):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    calls = []
+
+    def install(boundary):
+        if boundary.step == 1:
+            earlier = signal.signal(signal.SIGINT, lambda *how: (calls.append(1), earlier(*how)))
+
+    with pytest.raises(KeyboardInterrupt), td.FullSync(range(9), hooks=[install]) as batches:
+        for batch in batches:
+            if batch == 4:
+                signal.raise_signal(signal.SIGINT)
+    assert calls == [1]
+
+
+def test_a_handler_that_a_hook_installs_can_call_the_earlier_one():
+    run_ranks(1, with_a_handler_that_chains)
+
+
+def in_a_fetch_that_draws(_):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    caught = threading.Event()
+
+    class Draws(list):
+        def __getitem__(self, index):
+            drawn = torch.rand(())
+            if index in self:
+                os.kill(os.getpid(), signal.SIGINT)
+                caught.wait(10)
+            return drawn
+
+    def stage(*presses):
+        torch.manual_seed(0)
+        return td.FullSync(DataLoader(Draws(presses), sampler=range(6)))
+
+    seen = []
+    with stage(3) as batches:
+        with pytest.raises(KeyboardInterrupt):
+            seen.extend(batches)
+        caught.set()
+        state = batches.state_dict()
+    with stage() as batches:
+        batches.load_state_dict(state)
+        seen.extend(batches)
+    with stage() as batches:
+        assert seen == list(batches)
+
+
+def test_a_save_after_it_does_not_show_the_draws_of_the_fetch_that_it_stopped():
+    run_ranks(1, in_a_fetch_that_draws)

@@ -217,3 +217,34 @@ def test_rows_of_another_world_size_are_not_passed_over_in_silence(tmp_path):
     run_ranks(2, run, tmp_path / "early")  # That run began with no rows.
     filled_beforehand(0, tmp_path)
     run_ranks(2, on_other_ranks, tmp_path)
+
+
+def test_what_was_trained_before_a_hook_is_built_is_not_taken_back(tmp_path):
+    assert run_ranks(1, run, tmp_path, 4) == [KILLED]
+    table = kv(tmp_path / "db")
+    table.scaler = None
+    table(IDS + 100).sum().backward()
+    expected = records_of(table)
+    td.DeltaCheckpointing(tmp_path / "log", td.DeltaTracker(table), every=1)
+    assert_same(records_of(table), expected)
+
+
+def test_a_scaler_backs_off_when_only_the_rows_gradient_overflows(tmp_path):
+    table, bias = kv(tmp_path), nn.Parameter(torch.ones(1))
+    table.scaler, optimizer = GradScaler("cpu"), torch.optim.SGD([bias])
+    before = table(IDS).detach()
+    for _ in range(4):
+        table.scaler.scale(table(IDS).half().sum().float() + bias).backward()
+        table.scaler.step(optimizer), table.scaler.update()
+    assert table.scaler.get_scale() == 2**15 and not torch.equal(table(IDS), before)
+
+
+def frozen_scaler(_, path):
+    scaler = GradScaler("cpu")
+    gc.freeze()
+    with pytest.raises(td.TorchDeltaError, match=r"table\.scaler = scaler"):
+        scaler.scale(kv(path)(IDS).sum()).backward()
+
+
+def test_a_scaler_is_found_where_the_collector_does_not_look(tmp_path):
+    run_ranks(1, frozen_scaler, tmp_path)

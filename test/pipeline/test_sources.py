@@ -47,6 +47,9 @@ SOURCES = {
     "draws in the training process": lambda _: DataLoader(Drawing(), 2, shuffle=True),
     "draws in workers": lambda _: DataLoader(Drawing(), shuffle=True, num_workers=1),
     "a steered sampler": lambda _: DataLoader(range(12), sampler=Steered(), num_workers=1),
+    "a generator for weights": lambda shared: DataLoader(
+        range(9), sampler=data.WeightedRandomSampler([1] * 9, 9, generator=shared), num_workers=1
+    ),
     "a shared generator": sharing_a_generator,
     "a shared generator and workers": lambda shared: sharing_a_generator(shared, num_workers=1),
 }

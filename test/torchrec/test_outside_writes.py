@@ -85,3 +85,18 @@ def edited_map(rank, path):
 
 def test_an_edit_of_a_managed_collision_map(tmp_path):
     run_ranks(1, edited_map, tmp_path)
+
+
+def through_dlpack(rank, path):
+    job = Job(rank, path, SETUPS["fused"])
+    shards = [value for value in job.model.state_dict().values() if hasattr(value, "local_shards")]
+    kept = torch.from_dlpack(shards[0].local_shards()[0].tensor)
+    for row in (80, 81, 82):
+        job.train().save()
+        kept[row] += 1
+    assert job.train().save() < 100
+    job.assert_restores()
+
+
+def test_a_dlpack_view_of_a_shard_in_the_state_dict(tmp_path):
+    run_ranks(1, through_dlpack, tmp_path)

@@ -214,7 +214,7 @@ def test_a_table_that_can_be_followed_keeps_no_hashes(tmp_path, build, threads, 
         run = Run(run.path, build()).restore().train_and_save(2)
         run.restore(4).train()
         run.model.users.weight.data[1500] += 1
-        sum_of(run)[1500] = 0
+        sum_of(run).data[1500] = 0
         run.tracker.mark("users", [1500])
         run.save()
     assert not made and rows_written(run) == 9
@@ -348,3 +348,29 @@ def test_hashes_show_changes_that_cancel_in_a_sum(change):
     tensors = torch.randn(100_000, 4), torch.randn(100_000, 4)
     hashes = RowHashes(dict(enumerate(tensors)))
     assert len(hashes.update(dict(enumerate(change(*tensors))), None)) == 100_000
+
+
+def test_a_frozen_table_on_the_memory_of_one_that_trains(tmp_path):
+    run = Run(tmp_path)
+    run.model.twin = nn.Embedding.from_pretrained(run.model.users.weight)
+    assert_same(td.load_state_dict(run.train_and_save(4).path), dict(run.model.state_dict()))
+
+
+def test_a_mark_does_not_excuse_a_load_that_came_before_it(tmp_path):
+    run = Run(tmp_path).train_and_save(2)
+    run.model.load_state_dict(run.saved[1][0])
+    run.model.users.weight.data[3] = 0
+    run.tracker.mark("users", [3])
+    run.step += 1
+    Run(tmp_path).assert_restores(run.save().saved)
+
+
+def test_an_optimizer_whose_step_takes_a_module(tmp_path):
+    class ByModule(torch.optim.Optimizer):
+        def step(self, model):
+            for parameter in model.parameters():
+                parameter.data.add_(1)
+
+    run = Run(tmp_path, optimizers=lambda model: [ByModule(model.parameters(), {})]).save()
+    run.optimizers[0].step(run.model)
+    assert_same(td.load_state_dict(run.save().path), dict(run.model.state_dict()))

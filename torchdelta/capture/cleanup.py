@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from torchdelta import interrupts
 from torchdelta.errors import describe
-from torchdelta.storage.finite import newest_finite
+from torchdelta.storage.finite import way_back
 from torchdelta.storage.log import COMPACT, VersionLog
 from torchdelta.storage.manifest import MODEL, Manifest
 from torchdelta.storage.retention import Foothold, Retention, has_label
@@ -28,7 +28,8 @@ class Cleanup:
         self._log, self._writer, self._keep = log, writer, keep
         self._retention, self._changed = Retention(log), threading.Condition()
         self._commits: list[tuple[Foothold, Manifest]] = []
-        self._is_running = self._has_diverged = False
+        self._is_running = self._has_named_step = False
+        self._non_finite = frozenset[str]()
         self._thread: threading.Thread | None = None
 
     def after(self, foothold: Foothold, committed: Manifest, timeout: float) -> None:
@@ -68,24 +69,26 @@ class Cleanup:
             # What a crashed writer left under this number can no longer be committed.
             others = (path for path in self._log.our_files(number) if id not in path)
             self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
-            if manifest.non_finite and not self._has_diverged:
-                self._warn_of_divergence(manifest)
-            self._has_diverged = bool(manifest.non_finite)
+            self._watch_divergence(manifest)
         if self._keep is not None:
             garbage = self._retention.find(self._keep, writer=commits[-1][0])
             if garbage.files:
                 self._log.check_claim(self._writer)  # Another may have gone back to one of them.
             self._retention.delete(garbage)
 
-    def _warn_of_divergence(self, manifest: Manifest) -> None:
-        name = min(manifest.non_finite or ()).removeprefix(MODEL)
-        way_back = "No earlier version is finite either."
-        if good := newest_finite(self._log):
-            way_back = (
-                f"Step {good.step} is the last finite one, and is kept: to go back to it, pass "
-                f"`step={good.step}` to `restore`."
-            )
+    def _watch_divergence(self, manifest: Manifest) -> None:
+        """Warns when parameters turn NaN, but not again while that only spreads."""
+        earlier, self._non_finite = self._non_finite, manifest.non_finite or frozenset()
+        self._has_named_step &= self._non_finite >= earlier
+        if self._has_named_step or not (new := self._non_finite - earlier):
+            return
+        good = way_back(self._log, manifest)
+        self._has_named_step = good is not None
+        advice = good and (
+            f" Step {good.step} is the last finite one, and is kept: to go back to it, pass "
+            f"`step={good.step}` to `restore`."
+        )
         logger.warning(
-            "Step %d in %s has NaN or infinite weights, in %r. %s",
-            *(manifest.step, self._log, name, way_back),
+            "Step %d in %s has NaN or infinite weights, in %r.%s",
+            *(manifest.step, self._log, min(new).removeprefix(MODEL), advice or ""),
         )

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta.capture.module_state import live_state_dict
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.storage.blocks import row_blocks
 from torchdelta.storage.finite import is_finite
@@ -22,6 +23,7 @@ from torchdelta.tables.optimizers import (
     state_of,
     with_wrapped,
     working_optimizers,
+    wrapped_left_out,
     wrappers,
 )
 from torchdelta.tables.placement import is_distributed, is_dtensor, placement_of
@@ -133,7 +135,7 @@ class Inventory:
 
     def _model_state(self, model: nn.Module, stand_ins: dict[str, torch.Tensor]) -> dict[str, Any]:
         state = {}
-        for wrapped_key, value in model.state_dict(keep_vars=True).items():
+        for wrapped_key, value in live_state_dict(model).items():
             key = plain_name(model, wrapped_key)
             if key in stand_ins or is_distributed(value):
                 self.direct.add(key)
@@ -176,7 +178,9 @@ class Inventory:
         steppers = with_wrapped([optimizer])
         kind, loose = type(optimizer).__name__, dict[str, torch.Tensor]()
         kind += "" if local is optimizer else f"({type(local).__name__})"
-        record = {"kind": kind, "names": names, "loose": loose}
+        record: dict[str, Any] = {"kind": kind, "names": names, "loose": loose}
+        if left_out := wrapped_left_out(optimizer, saved):
+            record["wrapped"] = left_out
         if not (isinstance(saved, dict) and isinstance(saved.get("state"), dict)):
             record["opaque"], saved = saved, {"state": {}}
         saved = {**saved, "state": dict(saved["state"])}

@@ -11,14 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchdelta._compat import is_write_flag_set
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.module_state import (
+    EXTRA_STATE,
     BuiltBuffers,
     Modules,
     can_copy_into,
+    live_state_dict,
     replace_buffer,
     reshape,
     spec_of,
+    takes,
 )
 from torchdelta.errors import Misfit, describe
 from torchdelta.storage.chain import Chain
@@ -26,8 +30,7 @@ from torchdelta.storage.layouts import COMPRESSED
 from torchdelta.storage.manifest import MODEL, is_of_model
 from torchdelta.storage.tensors import Shard, blank, is_dense
 from torchdelta.tables import SlotTable, plain_name
-
-_MODULE_STATE = "_extra_state"
+from torchdelta.writes import copy_on_write
 
 
 class ModelLoad:
@@ -39,6 +42,7 @@ class ModelLoad:
     def __init__(self, chain: Chain, inventory: Inventory) -> None:
         self.inventory, self._chain = inventory, chain
         self._modules, live = Modules(inventory.model), inventory.state["model"]
+        self._users_loaders = set(self._modules.users_loaders())
         entries, stored = _entries_by_key(inventory), _stored_shapes(chain)
         self._sinks = {name: e.records for name, e in inventory.entries.items() if e.records}
         faults = [
@@ -75,19 +79,23 @@ class ModelLoad:
         unlike = stored["model"].keys() ^ state.keys()
         unlike |= _tensor_faults(stored["model"], state, _entries_by_key(live)).keys()
         values = {key: stored["model"].get(key) for key in sorted(unlike - live.direct)}
+        extra = {key: value for key, value in stored["model"].items() if key.endswith(EXTRA_STATE)}
+        load = partial(_load_state_dict, modules, live)
+        if extra and values:  # A module may size its tensors from that.
+            earlier = {key: state[key] for key in extra.keys() & state.keys()}
+            undo.callback(load, _copy_but(set(), earlier))
         resized = {*(stored["resized"] or ()), *built.resized()}
-        reshape(modules, values, resized, partial(_load_state_dict, modules, live), undo)
+        reshape(modules, values, resized, lambda sized: load({**extra, **sized}), undo)
         return cls(chain, inventory())
 
     def try_out(self, undo: ExitStack) -> None:
         """Lets the modules' own loading code refuse now, while `undo` can still put all back."""
-        if not self._modules.may_refuse():
+        if not self._users_loaders:
             return
         live, common = self.inventory.state["model"], {id(e.handle) for e in self.entries.values()}
-        undo.callback(_load_state_dict, self._modules, self.inventory, _copy_but(common, live))
+        undo.callback(self._load, _copy_but(common, live))
         try:
-            # A copy, since a loader may keep or consume what it is given.
-            _load_state_dict(self._modules, self.inventory, _copy_but(common, self._state))
+            self._load(_copy_but(common, self._state))  # A loader may keep what it is given.
         except Exception as error:
             fault = f"a module refused its saved state ({describe(error)})"
             refuse_misfit(self._chain, [fault], "Build that module as it was.")
@@ -103,14 +111,54 @@ class ModelLoad:
             for table in indexed
         }
         # Asked for first, since it may flush a cache into the tensors.
-        wrapped = self.inventory.model.state_dict(keep_vars=True)
+        wrapped = live_state_dict(self.inventory.model)
         self._chain.fill({**targets, **(more or {})}, self._sinks)
         for entry, value in self._copies:
             if entry.replicated and entry.handle is not value:
                 entry.handle.copy_(value)
-        _load_state_dict(self._modules, self.inventory, self._state, wrapped)
+        self._load(self._state, wrapped)
         for name, rows in written.items():
             indexed[name].rows_loaded(rows)
+
+    @torch.no_grad()
+    def _load(self, values: Mapping[str, Any], wrapped: Any = None) -> None:
+        """Parameters are filled in place, so a loader is given the very tensors that it writes to.
+
+        The user's may clear one first. So it gets copies, or for a table only if it does write.
+        """
+        load = partial(_load_state_dict, self._modules, self.inventory)
+        copies, lazy = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
+        for key, own in self._under_users_loaders():
+            filled = self._state[key]
+            is_table = self.entries[MODEL + key].tables and own.is_set_to(filled)
+            if is_table and (free := copy_on_write(own)) is not None:
+                lazy[key] = free
+            elif own.untyped_storage() is filled.untyped_storage():  # A loader may have moved it.
+                copies[key] = filled.clone()
+
+        def overwritten() -> dict[str, torch.Tensor]:
+            return {k: v for k, v in lazy.items() if not is_write_flag_set(self._state[k])}
+
+        try:
+            try:
+                load({**values, **copies}, wrapped)
+            except Exception:
+                if not overwritten():  # Otherwise it may only have minded the shared memory.
+                    raise
+            if tables := overwritten():
+                load({**values, **copies, **tables})
+        except BaseException:
+            for key, earlier in (copies | overwritten()).items():
+                self._state[key].copy_(earlier)
+            raise
+
+    def _under_users_loaders(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self.entries if self._users_loaders else ():
+            module, own_name = self._modules.owner(key := name.removeprefix(MODEL))
+            own = getattr(module, own_name, None)
+            is_exposed = not self._users_loaders.isdisjoint(self._modules.loaders(key))
+            if is_exposed and isinstance(own, nn.Parameter) and key not in self.inventory.direct:
+                yield key, own
 
     def _tie_faults(self, live: Mapping[str, Any]) -> Iterator[str]:
         tied_to: dict[int, str] = {}
@@ -124,8 +172,8 @@ def _load_state_dict(
     modules: Modules, live: Inventory, values: Mapping[str, Any], wrapped: Any = None
 ) -> None:
     """Loads the model's own state dict, with `values` by plain key in place of what it has."""
-    model, unplaced, is_partial = live.model, dict(values), False
-    wrapped = model.state_dict(keep_vars=True) if wrapped is None else wrapped
+    model, unplaced = live.model, dict(values)
+    wrapped = live_state_dict(model) if wrapped is None else wrapped
     taken_by: dict[int, Any] = {}  # One buffer may have two names, which had a tensor each.
     for key, own in list(wrapped.items()):
         plain = plain_name(model, key)
@@ -133,13 +181,13 @@ def _load_state_dict(
         is_taken = taken_by.setdefault(id(own), value) is not value
         if plain in live.direct or _assign(modules, plain, own, value, is_taken=is_taken):
             del wrapped[key]
-            is_partial = True
     wrapped.update({modules.wrapped_key(key): value for key, value in unplaced.items()})
     with ExitStack() as stack:
         for table in live.tables.values():
             stack.enter_context(table.already_loaded())
-        # For what is filled, this is a copy to itself: free.
-        model.load_state_dict(wrapped, **({"strict": False} if is_partial else {}))
+        # For what is filled, this is a copy to itself: free. The names have been checked.
+        options = {"strict": False} if takes(model.load_state_dict, "strict") else {}
+        model.load_state_dict(wrapped, **options)
 
 
 def _assign(modules: Modules, key: str, own: Any, value: Any, *, is_taken: bool) -> bool:
@@ -189,7 +237,7 @@ def _tensor_faults(
     """What does not fit, by key."""
     faults = {}
     for key, value in live.items():
-        if key not in stored or key.endswith(_MODULE_STATE) or not torch.is_tensor(value):
+        if key not in stored or key.endswith(EXTRA_STATE) or not torch.is_tensor(value):
             continue
         shards = [shard.tensor for shard in entries[key].shards] if key in entries else [value]
         if any(shard.is_meta for shard in shards):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -14,7 +15,7 @@ from torchdelta.errors import CheckpointError
 from torchdelta.storage.tensors import Spec, blank, is_dense
 from torchdelta.tables import plain_name
 
-_EXTRA_STATE = "_extra_state"
+EXTRA_STATE = "_extra_state"
 _TABLE_LIBRARIES = ("torchdelta", "torchrec", "fbgemm_gpu")  # Their adapters know how they load.
 
 
@@ -48,14 +49,15 @@ class Modules:
         path = (self._paths.get(".".join(parts[:depth]), ()) for depth in range(len(parts)))
         return [module for modules in path for module in modules if _has_loader(module)]
 
-    def may_refuse(self) -> bool:
-        """Whether loading runs the user's code."""
-        return any(
-            _overrides(module, "set_extra_state")
-            or (_has_loader(module) and not _is_of(module, "torch", *_TABLE_LIBRARIES))
-            or (_has_load_hooks(module) and not _is_of(module, *_TABLE_LIBRARIES))
+    def users_loaders(self) -> list[nn.Module]:
+        """Those whose loading code is not a library's, and so may refuse, or write anywhere."""
+        return [
+            module
             for module in self
-        )
+            if _has_loader(module)
+            and not _is_of(module, *_TABLE_LIBRARIES)
+            and (_has_load_hooks(module) or not _is_of(module, "torch"))
+        ]
 
     def refuse_unloadable(self, keys: Iterable[str]) -> None:
         """Raises CheckpointError if the model could not load one of its own keys back."""
@@ -66,7 +68,7 @@ class Modules:
                 cause, cure = "is an expanded view, which cannot be written", "Clone it"
             elif self.loaders(key) or _loads_by_default(module, name):
                 continue
-            elif name == _EXTRA_STATE:
+            elif name == EXTRA_STATE:
                 cause, cure = "comes from `get_extra_state`", "Give its module `set_extra_state`"
             else:
                 cause, cure = "is no parameter or buffer", "Give its module a hook that loads it"
@@ -134,7 +136,8 @@ def reshape(
             replace_buffer(modules, key, stored)
         elif any(not _is_of(loader, *_TABLE_LIBRARIES) for loader in modules.loaders(key)):
             if isinstance(live, torch.Tensor) and is_dense(live):
-                undo.callback(_refill, live, live.data, live.detach().clone())
+                undo.callback(_become, live, type(live), live.data)
+                live.data = live.data.clone()  # For the loader to resize or overwrite.
             for_loaders |= {} if stored is None else {key: stored}
     if for_loaders:
         with suppress(Exception):  # What still does not fit is named by the caller.
@@ -162,13 +165,16 @@ def _overlaps(tensor: torch.Tensor) -> bool:
 
 
 def _loads_by_default(module: nn.Module | None, name: str) -> bool:
-    if module is None or name == _EXTRA_STATE:
+    if module is None or name == EXTRA_STATE:
         return module is not None and _overrides(module, "set_extra_state")
     return name in module._parameters or name in module._buffers
 
 
 def _has_loader(module: nn.Module) -> bool:
-    methods = ("_load_from_state_dict", "load_state_dict")
+    methods = ["load_state_dict", "set_extra_state"]
+    # BatchNorm's only fills in for old state dicts.
+    if type(module)._load_from_state_dict is not nn.BatchNorm1d._load_from_state_dict:
+        methods.append("_load_from_state_dict")
     return _has_load_hooks(module) or any(_overrides(module, method) for method in methods)
 
 
@@ -198,5 +204,18 @@ def _become(tensor: torch.Tensor, kind: type, data: torch.Tensor) -> None:
     tensor.data, tensor.__class__ = data, kind
 
 
-def _refill(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) -> None:
-    tensor.data = data.copy_(values)
+def takes(method: Callable[..., Any], keyword: str) -> bool:
+    """Whether a method that the user may have overridden still has that argument of torch's."""
+    parameters = inspect.signature(method).parameters.values()
+    return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def live_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The model's state dict, with its very parameters and buffers for values."""
+    if takes(model.state_dict, "keep_vars"):
+        return model.state_dict(keep_vars=True)
+    state = model.state_dict()
+    for key, own in nn.Module.state_dict(model, keep_vars=True).items():
+        if torch.is_tensor(value := state.get(key)) and is_dense(value) and value.is_set_to(own):
+            state[key] = own
+    return state

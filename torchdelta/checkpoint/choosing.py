@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from torchdelta.errors import CheckpointError, Damaged, Unusable
 from torchdelta.pipeline.meeting import Meeting
+from torchdelta.storage.finite import way_back
 from torchdelta.storage.log import VersionLog
 
 logger = logging.getLogger("torchdelta")
@@ -76,7 +77,7 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
                 logger.warning("%s It is passed over in the search for step %s.", error, step)
                 continue
             its_step = None
-        found = found or its_step == step
+        found = found or (its_step == step and not _hides_finite(log, number))
         if not found:
             others.append(its_step)
         elif step is None or its_step is None or its_step <= step:
@@ -87,6 +88,13 @@ def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | 
         shown = steps if len(steps) <= 12 else [*steps[:3], "...", *steps[-8:]]
         have = f"Its steps: {', '.join(map(str, shown))}." if steps else "It has none at all."
         raise CheckpointError(f"{log} has no version at step {step}. {have}")
+
+
+def _hides_finite(log: VersionLog, number: int) -> bool:
+    """Whether it has diverged, and the way back is an older version at the same step."""
+    manifest = log.manifest(number)
+    good = way_back(log, manifest) if manifest.non_finite else None
+    return good is not None and good.step == manifest.step and good.number < number
 
 
 def _prepare_on_all(meeting: Meeting, prepare: Callable[[], T]) -> tuple[T | None, _Trouble | None]:

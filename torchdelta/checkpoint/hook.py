@@ -25,7 +25,7 @@ from torchdelta.checkpoint.signals import SignalFlag
 from torchdelta.errors import CheckpointError, Preempted
 from torchdelta.pipeline import Boundary, Stage, controller_of, rng
 from torchdelta.pipeline.meeting import Meeting
-from torchdelta.pipeline.position import Position
+from torchdelta.pipeline.position import Phase, Position
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog
@@ -134,6 +134,7 @@ class DeltaCheckpointing(VersionHook):
                 if (restore := self._choose(meeting, step, fallback, undo)) is None:
                     return None
                 # The user's own code goes first: only it can still refuse, and that can be undone.
+                self._recorder.cancel_rebase()  # It reads the tables, which a loader may replace.
                 with self._extras.loading(restore.state["extra"]):
                     restore.try_out(undo)
                     meeting.agree()
@@ -142,8 +143,9 @@ class DeltaCheckpointing(VersionHook):
                 restore.apply()
                 self._load_gradients(restore)
             if batches is not None:
-                # A position that does not say which hook had its boundary last was saved by this.
-                position = {"last_hook": type(self).__name__, **restore.state["position"]}
+                position = restore.state["position"]
+                if "hooks" not in position and position["phase"] != Phase.BEFORE.value:
+                    position["hooks"] = {"last": type(self).__name__}  # As 0.1.0 stored it.
                 controller_of(batches).load(position, batches.source)
             elif restore.is_same_size:
                 rng.apply(restore.state["position"]["rng"])
@@ -182,6 +184,7 @@ class DeltaCheckpointing(VersionHook):
             position = controller_of(self._stage).state_dict(self._stage.source)
         else:
             position = Position(step).to_state(rng.capture(), meeting.team.size)
+            position["hooks"] = None
         gradients, extra = self._gradients.state(), self._extras.state()
         self._capture(meeting, step, {"position": position, "gradients": gradients, "extra": extra})
         if self._recorder.tip:

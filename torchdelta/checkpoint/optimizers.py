@@ -28,6 +28,7 @@ from torchdelta.tables.optimizers import (
     local_optimizer,
     state_dict_of,
     state_of,
+    with_wrapped,
 )
 
 Rule = dict[str, Any]
@@ -86,6 +87,8 @@ class OptimizerLoad:
             for name, parameter in now["loose"].items():
                 parameter.copy_(stored["loose"][name])
             _load(optimizer, stored.get("opaque", stored["saved"]))
+            for number, saved in stored.get("wrapped", {}).items():
+                _load(with_wrapped([optimizer])[number], saved)
         for (_, wrapper, slot), (_, state) in zip(live.wrapper_slots, self._wrappers, strict=True):
             wrapper.state.pop(slot, None)
             wrapper.state.update({} if state is None else {slot: state})

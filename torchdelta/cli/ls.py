@@ -8,7 +8,7 @@ from typing import Any
 
 from torchdelta.cli.options import add_log_arguments, open_log
 from torchdelta.cli.terminal import age, print_json, print_table, size
-from torchdelta.storage.finite import newest_finite
+from torchdelta.storage.finite import way_back
 from torchdelta.storage.manifest import Manifest
 
 add_arguments = add_log_arguments
@@ -16,7 +16,8 @@ add_arguments = add_log_arguments
 
 def run(options: argparse.Namespace) -> int:
     log = open_log(options)
-    versions = [summary(manifest) for manifest in log.manifests()]
+    manifests = list(log.manifests())
+    versions = list(map(summary, manifests))
     if options.json:
         print_json(versions)
         return 0
@@ -25,11 +26,12 @@ def run(options: argparse.Namespace) -> int:
         [v["number"], v["step"], v["kind"], v["rows"], size(v["nbytes"]), age(v["age_seconds"])]
         for v in versions
     ]
-    if diverged := {v["number"] for v in versions if v["finite"] is False}:
-        way_back = newest_finite(log)
-        for row in rows:
-            is_way_back = way_back is not None and row[0] == way_back.number
-            row.append("NaN or infinite" if row[0] in diverged else "last finite" * is_way_back)
+    worst = max(manifests, key=lambda manifest: len(manifest.non_finite or ()), default=None)
+    if worst and worst.non_finite:
+        good = way_back(log, worst)
+        for row, manifest in zip(rows, manifests, strict=True):
+            is_good = good is not None and good.key == manifest.key
+            row.append("last finite" if is_good else "NaN or infinite" * bool(manifest.non_finite))
         columns += "|weights"
     print_table(columns, rows)
     return 0

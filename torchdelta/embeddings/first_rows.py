@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from torchdelta.embeddings.database import Database
 from torchdelta.embeddings.handles import discard
+
+logger = logging.getLogger("torchdelta")
 
 _SUFFIX = ".first"
 
@@ -19,7 +22,6 @@ class FirstRows:
     """
 
     def __init__(self, directory: Path, header: dict[str, Any]) -> None:
-        self.is_outdated = False  # Whether a program without checkpoints has trained on since.
         self._directory, self._header = directory, header
         self._path = first_rows_of(directory)
         self._database: Database | None = None
@@ -40,6 +42,7 @@ class FirstRows:
         if not self.exists:
             database.checkpoint(self._path)
             return database
+        logger.info("%s goes back to the first rows of a run with no checkpoint.", self._directory)
         first = self.open()
         database.close()
         discard(self._directory, self._directory)
@@ -53,9 +56,7 @@ class FirstRows:
             discard(self._path, self._directory)
 
     def close(self) -> None:
-        if self.is_outdated:
-            self.delete()
-        elif self._database:
+        if self._database:
             self._database.flush()
             self._database = None
 

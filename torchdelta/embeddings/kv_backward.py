@@ -50,6 +50,9 @@ class BackwardPass:
         is_finite = all(np.isfinite(total.numpy()).all() for _, total in totals.values())
         for router in dict.fromkeys(table._router for table in totals if table._router):
             is_finite = bool(router.swap_numbers([is_finite] * router.size).all())
+        for table in totals:
+            if table.scaler:
+                _compat.report_to_scaler(table.scaler, id(table), overflowed=not is_finite)
         if is_finite:
             with interrupts.deferred():
                 for table, (ids, total) in totals.items():
@@ -86,4 +89,10 @@ def _check_scalers(untold: list[KVTable]) -> None:
 
 
 def _has_enabled_scaler() -> bool:
-    return any(issubclass(type(o), GradScaler) and o.is_enabled() for o in gc.get_objects())
+    objects = gc.get_objects()
+    if not any(each is GradScaler for each in objects):  # The user's `gc.freeze()` hides them.
+        gc.unfreeze()
+        gc.collect()
+        objects = gc.get_objects()
+        gc.freeze()
+    return any(issubclass(type(each), GradScaler) and each.is_enabled() for each in objects)

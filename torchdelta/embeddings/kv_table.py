@@ -240,7 +240,6 @@ class KVTable(KeyedTable):
         with self._locked():
             was_in_run, self._is_in_run = self._is_in_run, True
             if self._cache is not None and self._first_rows and not was_in_run:
-                self._first_rows.is_outdated = False
                 self.version += self._first_rows.exists
                 self._shut()
                 self._open()
@@ -341,8 +340,8 @@ class KVTable(KeyedTable):
             rows, state = np.split(records, [self.embedding_dim], axis=1)
             OPTIMIZERS[self.optimizer].update(rows, state, gradient.numpy(), self.lr)
             self._open().put(ids, records)
-            if self._first_rows and not self._is_in_run:
-                self._first_rows.is_outdated = True
+            if not self._is_in_run:  # What is trained without checkpoints must never be taken back.
+                self._forget_first_rows()
 
 
 def _has_rows(database: Database) -> bool:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
+
+import torch
 
 from torchdelta import interrupts
 from torchdelta.errors import PositionError, Preempted, TorchDeltaError
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.board import Fetched
 from torchdelta.pipeline.crew import Crew
-from torchdelta.pipeline.hook_runner import BEFORE_HOOKS, HookRunner
+from torchdelta.pipeline.hook_runner import BEFORE_HOOKS, HookProgress, HookRunner
 from torchdelta.pipeline.hooks import Boundary, Hook
 from torchdelta.pipeline.pauses import Pauses
 from torchdelta.pipeline.placement import Shared
@@ -70,7 +73,7 @@ class Controller(Shared):
         self._boundary_owed = False  # Whether hooks may be due before the next batch.
         self._is_resuming = self._rewound = False
         self._resumed: rng.RngState | None = None
-        self._rng_before_pass: rng.RngState | None = None
+        self._rng_before_fetch: rng.RngState | None = None
         weakref.finalize(self, crew.stop)
 
     @property
@@ -139,23 +142,24 @@ class Controller(Shared):
                 while self._untrained and self._untrained[-1].phase is Phase.WITHIN:
                     self._untrained.pop()
                 # A `break` makes no boundary, but one that has begun is finished.
-                self._boundary_owed &= self.runner.last != BEFORE_HOOKS
-            self._interrupted, self._rng_before_pass = False, None
+                self._boundary_owed &= self.runner.progress.last != BEFORE_HOOKS
+            if self._interrupted:  # After Ctrl-C it stays, for the `save()` that may follow.
+                self._interrupted, self._rng_before_fetch = False, None
 
     def state_dict(self, source: Any) -> dict[str, Any]:
-        position, state = self.position, self._rng_before_pass
+        position, state = self.position, self._rng_before_fetch
         if self._resumed and position.phase is not Phase.BEFORE:
             state = self._resumed
         is_ahead = state or self._is_resuming or self._untrained or self._supply.has_read_ahead
         state = state or rng.capture(rng.generators_of(source))
-        if position.bookmark and not is_ahead:  # The loop may share the source's generators.
-            bookmark = position.bookmark._replace(generators=tuple(state["generators"]))
-            position = replace(position, bookmark=bookmark)
-        return position.to_state(state, self.crew.team.size, self.runner.last)
+        position = position if is_ahead else position.with_generators(state)
+        hooks = asdict(self.runner.progress)
+        return {**position.to_state(state, self.crew.team.size), "hooks": hooks}
 
     def load(self, state: Mapping[str, Any], source: Any) -> None:
         """Goes to a saved position. A live loop goes on from there."""
         position, resumed, world_size = Position.from_state(state)
+        progress = HookProgress(**copy.deepcopy(state.get("hooks") or {"last": None}))
         with interrupts.deferred():
             self._rewind()
             if world_size == self.crew.team.size:
@@ -169,8 +173,9 @@ class Controller(Shared):
                         *(world_size, self.crew.team.size, position.epoch),
                     )
                 self._resumed, position = None, position.epoch_restarted()
-            self._reach_boundary(position, state.get("last_hook"))
-            self._is_resuming = True
+            self._move_to(position)
+            self.runner.go_back_to(progress)
+            self._boundary_owed = self._is_resuming = True
 
     def restart_epoch(self) -> None:
         with interrupts.deferred():
@@ -237,6 +242,7 @@ class Controller(Shared):
     def _rewind(self) -> None:
         self.leave_pass()
         self._untrained.clear()
+        self._rng_before_fetch = None
         self._rewound, self.rewinds = True, self.rewinds + 1
 
     def _is_between_steps(self) -> bool:
@@ -275,14 +281,18 @@ class Controller(Shared):
             )
         front, source = self._front, batches.source
         self._pass_origin = replace(front, passes=self.upcoming_pass + 1)
+        self._rng_before_fetch = None
         if not self._goes_on_with(front):
             self._pass_origin = replace(self._pass_origin, bookmark=None)
             if not self._untrained:
                 # Opening the source draws. Until a batch comes of it, a save must not show that.
-                self._rng_before_pass = rng.capture(rng.generators_of(source))
+                self._rng_before_fetch = rng.capture(rng.generators_of(source))
         self._supply.open(source, front, self._resumed)
 
     def _peek(self) -> Fetched | None:
+        if not (self._supply.has_read_ahead or self._rng_before_fetch or self._untrained):
+            # A fetch may draw too. Until its batch is handed over, a save must not show that.
+            self._rng_before_fetch = rng.capture(rng.generators_of(self._supply.source))
         try:
             return self._supply.peek()
         except Exception:
@@ -292,7 +302,7 @@ class Controller(Shared):
 
     def _hand_over(self, phase: Phase, **changes: Any) -> None:
         position = self._pass_origin = replace(self._pass_origin, phase=phase, **changes)
-        self._resumed = self._rng_before_pass = None
+        self._resumed = self._rng_before_fetch = None
         self._is_resuming = False
         if self.auto_boundary and phase is Phase.WITHIN:
             self._reach_boundary(position)
@@ -303,7 +313,8 @@ class Controller(Shared):
         """Whether the loop is over: a hook that restores sends it back instead."""
         self._supply.close(at_end=True)
         if self.position.phase is Phase.ENDED and not self._untrained:
-            self._resumed, self._is_resuming = None, False  # Its boundary has fired already.
+            self._resumed = self._rng_before_fetch = None  # Its boundary has fired already.
+            self._is_resuming = False
             self._move_to(self.position.next_epoch())
             return True
         self._hand_over(Phase.ENDED)
@@ -318,31 +329,39 @@ class Controller(Shared):
             self._move_to(ended.next_epoch())
         return True
 
-    def _reach_boundary(self, position: Position, last_hook: str | None = BEFORE_HOOKS) -> None:
+    def _reach_boundary(self, position: Position) -> None:
         self._move_to(position)
-        self.runner.go_to(last_hook)
-        self._boundary_owed = True
+        self.runner.progress, self._boundary_owed = HookProgress(), True
 
     def _finish_boundary(self, source: Any = None) -> None:
         """Runs the hooks that have not had the position's boundary yet."""
         if not self._boundary_owed:
             return
-        position, resumed = self.position, self._resumed
+        position, progress = self.position, self.runner.progress
         boundary = Boundary(position.step, position.epoch, position.phase is Phase.ENDED)
-        is_new = self.runner.last == BEFORE_HOOKS and not self._is_resuming
+        is_new = progress.last == BEFORE_HOOKS and not self._is_resuming
         if self.tracker and is_new and not boundary.end_of_epoch:
             self.tracker.step()
-        # The hooks draw from the saved RNG, and the pass then goes on from where they leave it.
-        takes_rng = resumed is not None and position.phase is not Phase.BEFORE
-        if resumed and takes_rng:
-            rng.apply(resumed, rng.generators_of(source))
-            self._resumed = None
-        try:
+        with self._on_resumed_rng(source):
             self.runner.fire(boundary, catching_up=self._is_resuming and boundary.end_of_epoch)
+        self._boundary_owed = self.runner.progress is not progress
+
+    @contextmanager
+    def _on_resumed_rng(self, source: Any) -> Iterator[None]:
+        """The block draws from the saved RNG, and the pass goes on from where it leaves that."""
+        saved, rewinds = self._resumed, self.rewinds
+        if saved is None or self.position.phase is Phase.BEFORE:
+            yield
+            return
+        rng.apply(saved, generators := rng.generators_of(source))
+        self._resumed = None
+        try:
+            yield
         finally:
-            if takes_rng and not self.runner.has_moved:
-                self._resumed = rng.capture(rng.generators_of(source))
-        self._boundary_owed = self.runner.has_moved
+            if rewinds == self.rewinds:
+                self._resumed = now = rng.capture(generators)
+                if not all(map(torch.equal, now["generators"], saved["generators"])):
+                    self.position = self.position.with_generators(now)
 
     def _move_to(self, position: Position) -> None:
         self.position = position

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 from torchdelta import interrupts
 from torchdelta.errors import Preempted, RankError, describe
@@ -21,53 +22,55 @@ _PATIENCE = 5.0
 BEFORE_HOOKS = ""
 
 
-class HookRunner:
-    """Takes a boundary through the hooks, and knows how far it has got.
+@dataclass
+class HookProgress:
+    """How far one boundary has got through the hooks. A checkpoint stores it, for a resume.
 
-    `last` names the hook that had the latest boundary last. It is BEFORE_HOOKS until the first has,
-    and None once all have. A checkpoint stores it, so that a resumed run can finish the boundary.
+    `last` names the hook that had the boundary last. It is BEFORE_HOOKS until the first has, and
+    None once all have. `votes` says whether each hook is due, once the ranks have agreed on that.
     """
+
+    last: str | None = BEFORE_HOOKS
+    votes: dict[str, bool] = field(default_factory=dict)
+
+
+class HookRunner:
+    """Takes a boundary through the hooks. Putting another `progress` in place ends that one."""
 
     def __init__(self, hooks: dict[str, Hook], crew: Crew) -> None:
         self.hooks = hooks
         self.seconds = dict.fromkeys(hooks, 0.0)
         self.running = False
-        self.last: str | None = None
+        self.progress = HookProgress(None)
         self._crew = crew
         self._patience = min(crew.timeout, _PATIENCE)
-        self._closed = self.has_moved = False
+        self._closed = False
 
-    def go_to(self, last: str | None) -> None:
-        """Moves to another boundary. The hooks that are running, if any, stop with the old one."""
-        self.last, self.has_moved = last, True
-
-    def remaining(self, *, catching_up: bool) -> dict[str, Hook]:
-        names = [BEFORE_HOOKS, *self.hooks]
-        later = names[names.index(self.last) + 1 :] if self.last in names else []
-        return {
-            name: hook
-            for name, hook in self.hooks.items()
-            if name in later or (catching_up and hook.catches_up)
-        }
+    def go_back_to(self, progress: HookProgress) -> None:
+        """For a restore. A hook that makes it would only see the same cause, and restore again."""
+        if self.running and self.progress.last:
+            progress.votes[self.progress.last] = False
+        self.progress = progress
 
     def fire(self, boundary: Boundary, *, catching_up: bool = False) -> None:
-        """Runs the `remaining` hooks that are due. If one raises, those after it remain."""
-        hooks, preempted, self.has_moved = self.remaining(catching_up=catching_up), None, False
-        later = self.remaining(catching_up=False) if catching_up else hooks
-        with self._running(boundary) if hooks else nullcontext():
-            for name in self._vote(hooks, boundary):
+        """Runs the hooks that have not had the boundary. If one raises, those after it remain."""
+        progress, preempted, names = self.progress, None, [BEFORE_HOOKS, *self.hooks]
+        later = names[names.index(progress.last) + 1 :] if progress.last in names else []
+        again = [name for name, hook in self.hooks.items() if catching_up and hook.catches_up]
+        offered = [name for name in self.hooks if name in later or name in again]
+        with self._running(boundary) if offered else nullcontext():
+            for name in self._vote(offered, again, boundary):
                 interrupts.check()
-                self.last = name if name in later else self.last
+                progress.last = name if name in later else progress.last
                 with self._timed(name), self._crew.meeting(f"hook {name}", self._patience):
                     try:
                         with interrupts.allowed():
-                            hooks[name](boundary)
+                            self.hooks[name](boundary)
                     except Preempted as stop:
                         preempted = stop  # The later hooks still get this boundary.
-                if self.has_moved:
+                if self.progress is not progress:
                     break
-        if not self.has_moved:
-            self.last = None
+        progress.last = None
         if preempted:
             raise preempted
 
@@ -90,18 +93,25 @@ class HookRunner:
         if first and not quietly:
             raise first
 
-    def _vote(self, hooks: dict[str, Hook], boundary: Boundary) -> list[str]:
-        """The hooks that are due on any rank. The vote also shows that every rank is here."""
-        last, self.last = self.last, None  # If it fails, the next loop must not raise the same.
+    def _vote(self, offered: list[str], again: list[str], boundary: Boundary) -> list[str]:
+        """The hooks that are due on any rank. The vote also shows that every rank is here.
+
+        A hook is asked once for each boundary, but for those that get it `again`.
+        """
+        progress, last = self.progress, self.progress.last
+        asked = {n: self.hooks[n] for n in offered if n in again or n not in progress.votes}
+        progress.last = None  # If the vote fails, the next loop must not raise the same.
         try:
-            due = [name for name, hook in hooks.items() if hook.due(boundary)]
+            due = [
+                n for n in offered if (asked[n].due(boundary) if n in asked else progress.votes[n])
+            ]
         except Exception:
             with self._crew.meeting("the hooks", self._patience):
                 raise
-        if due or not all(hook.predictable for hook in hooks.values()):
+        if due or not all(hook.predictable for hook in asked.values()):
             due = self._crew.meeting("the hooks").agree(due, lambda all: list(set().union(*all)))
-        self.last = last
-        return [name for name in hooks if name in due]
+        progress.last, progress.votes = last, {name: name in due for name in offered}
+        return [name for name in offered if name in due]
 
     @contextmanager
     def _running(self, boundary: Boundary) -> Iterator[None]:

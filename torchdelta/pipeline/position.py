@@ -57,13 +57,15 @@ class Position:
             return replace(self, phase=Phase.BEFORE, bookmark=None)
         return replace(self, bookmark=None)
 
-    def to_state(
-        self, rng: RngState, world_size: int, last_hook: str | None = None
-    ) -> dict[str, Any]:
+    def with_generators(self, rng: RngState) -> Position:
+        """For when the loop may have drawn from the source's generators since the last fetch."""
+        bookmark = self.bookmark and self.bookmark._replace(generators=tuple(rng["generators"]))
+        return replace(self, bookmark=bookmark)
+
+    def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:
         bookmark = self.bookmark and self.bookmark._asdict()
         fields = {**vars(self), "phase": self.phase.value, "bookmark": bookmark}
-        fields |= {"world_size": world_size, "rng": rng, "last_hook": last_hook}
-        return {"format": FORMAT, **fields}
+        return {"format": FORMAT, **fields, "world_size": world_size, "rng": rng}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> tuple[Position, RngState, int]:

@@ -8,13 +8,16 @@ import torch
 from torch.utils import data
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
+from torchdelta.pipeline.rng import generators_of
+
 _DEFAULT_DEPTH = 4
 
 # Types match exactly, because a subclass may do anything.
 _SEQUENCES = (list, tuple, range, torch.Tensor)
-# These draw all that they need when the loader is opened, while the trainer waits.
+# From the global RNG, these draw only when the loader is opened, while the trainer waits.
 _SAMPLERS = (
     data.SequentialSampler,
+    data.RandomSampler,
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
     data.DistributedSampler,
@@ -32,7 +35,7 @@ def default_prefetch(source: Any) -> int:
         # Persistent workers would carry the draws for batches that a `break` gives up.
         has_own_workers = source.num_workers > 0 and not source.persistent_workers
         sampler = source.sampler if source.batch_sampler is None else source.batch_sampler
-        is_safe = has_own_workers and _draws_at_once(sampler)
+        is_safe = has_own_workers and _draws_at_once(sampler) and not generators_of(source)
     else:
         is_safe = type(source) in _SEQUENCES
     return _DEFAULT_DEPTH if is_safe else 0
@@ -41,6 +44,4 @@ def default_prefetch(source: Any) -> int:
 def _draws_at_once(sampler: Any) -> bool:
     if type(sampler) is data.BatchSampler:
         return _draws_at_once(sampler.sampler)
-    if type(sampler) is data.RandomSampler:
-        return sampler.generator is None  # It goes on drawing from one, which the loop may share.
     return type(sampler) in (*_SAMPLERS, *_SEQUENCES)

@@ -110,6 +110,8 @@ class Supply:
                 self._count_dropped(current)
             current.batches.clear()
             board.wake_all()
+            if not (self._depth or board.fetching):  # A source's `finally` is its own code too.
+                board.await_fetcher(lambda: board.is_source_idle, _SETTLE)
         self.source = None
 
     def rest(self) -> None:

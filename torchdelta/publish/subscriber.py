@@ -120,8 +120,9 @@ class Subscriber:
         Before the first version it waits for one, and polls unless a thread follows. After
         `timeout` seconds, or at once if the version is of another model, it raises CheckpointError.
         """
+        seconds = timeout_seconds("timeout", timeout) if timeout else 0.0
         if self._served is None:
-            self._await_first(timeout_seconds("timeout", timeout))
+            self._await_first(seconds)
         with self._gate.reading():
             if self._is_torn:
                 raise CheckpointError(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -22,21 +23,47 @@ def is_finite(values: torch.Tensor) -> bool:
     return bool(extremes.min.isfinite() and extremes.max.isfinite())
 
 
-def has_finite_parameters(log: VersionLog, manifest: Manifest) -> bool:
-    """Where the manifest does not say, this reads the model. One that is damaged counts as not."""
+def count_non_finite(log: VersionLog, manifest: Manifest) -> float:
+    """How many parameters have any. Where the manifest does not say, this reads the model.
+
+    A version that is damaged counts as worse than any other.
+    """
     if manifest.non_finite is not None:
-        return not manifest.non_finite
+        return len(manifest.non_finite)
     try:
         chain = Chain(log, manifest, wanted=is_of_model, pinned=False)
-        blocks = ((name, *block) for name in chain.specs for block in blocks_of(chain, name))
-        return all(is_finite(read_block(chain, *block)[1]) for block in blocks)
+        return sum(not _is_finite_in(chain, name) for name in chain.specs)
     except Unusable:
-        return False
+        return math.inf
 
 
-def newest_finite(log: VersionLog) -> Manifest | None:
-    for number in log.newest_first():
-        with suppress(Unusable):
-            if has_finite_parameters(log, manifest := log.manifest(number)):
-                return manifest
-    return None
+def last_finite(newest_first: Iterable[int], count: Callable[[int], float]) -> int | None:
+    """The newest of these versions that is finite, or else the newest of those that come closest.
+
+    A model may hold an infinity on purpose, as in a mask, and still diverge.
+    """
+    best, least = None, math.inf
+    for number in newest_first:
+        if (found := count(number)) < least:
+            best, least = number, found
+        if not least:
+            break
+    return best
+
+
+def way_back(log: VersionLog, diverged: Manifest) -> Manifest | None:
+    """The last finite version, unless it is no better than `diverged`."""
+
+    def count(number: int) -> float:
+        try:
+            return count_non_finite(log, log.manifest(number))
+        except Unusable:
+            return math.inf
+
+    best = last_finite(log.newest_first(), count)
+    is_better = best is not None and count(best) < len(diverged.non_finite or ())
+    return log.manifest(best) if best and is_better else None
+
+
+def _is_finite_in(chain: Chain, name: str) -> bool:
+    return all(is_finite(read_block(chain, name, *block)[1]) for block in blocks_of(chain, name))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from typing import NamedTuple
 
 from torchdelta.errors import CheckpointError, Unusable
-from torchdelta.storage.finite import has_finite_parameters
+from torchdelta.storage.finite import count_non_finite, last_finite
 from torchdelta.storage.log import COMPACT, COPY, VersionLog, manifest_name
 from torchdelta.storage.manifest import Manifest
 
@@ -44,7 +44,7 @@ class Retention:
     def __init__(self, log: VersionLog) -> None:
         self._log = log
         self._needs: dict[int, _Needs] = {}
-        self._finite: dict[int, bool] = {}
+        self._non_finite: dict[int, float] = {}
 
     def find(self, keep: int | None, *, writer: Foothold | None = None) -> Garbage:
         """Anyone but the writer spares what it may be using, and also looks for crashes' litter."""
@@ -62,8 +62,8 @@ class Retention:
             return Garbage([], {})
         listed = {} if by_writer else {number: log.our_files(number) for number in folders}
         roots = committed[-keep:] if keep else list(committed)
-        if keep:  # A run that diverges must not push out its way back.
-            roots += islice(filter(self._is_finite, reversed(committed)), 1)
+        if keep and (way_back := last_finite(reversed(committed), self._count_non_finite)):
+            roots.append(way_back)  # A run that diverges must not push it out.
         if writer:
             copying = writer.copying
         else:
@@ -82,7 +82,9 @@ class Retention:
                 if paths or number not in needed:
                     files[number] = paths
         self._needs = {number: self._needs[number] for number in needed}
-        self._finite = {number: self._finite[number] for number in needed & self._finite.keys()}
+        self._non_finite = {
+            number: self._non_finite[number] for number in needed & self._non_finite.keys()
+        }
         notes = [] if by_writer else log.temporary_notes()
         temporaries = tuple(filterfalse(self._is_recent, notes))
         return Garbage([n for n in reversed(committed) if n not in needed], files, temporaries)
@@ -149,10 +151,10 @@ class Retention:
             self._needs[number] = _Needs(parent, frozenset(f.path for f in manifest.all_files))
         return self._needs[number]
 
-    def _is_finite(self, number: int) -> bool:
-        if number not in self._finite:
-            self._finite[number] = has_finite_parameters(self._log, self._manifest(number))
-        return self._finite[number]
+    def _count_non_finite(self, number: int) -> float:
+        if number not in self._non_finite:
+            self._non_finite[number] = count_non_finite(self._log, self._manifest(number))
+        return self._non_finite[number]
 
     def _manifest(self, number: int) -> Manifest:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from torchdelta.errors import CheckpointError
 from torchdelta.optimizer_steps import parameters_of
@@ -67,6 +68,17 @@ def state_dict_of(optimizer: Optimizer) -> Any:
             return optimizer.state_dict()
     own, numbered = local_optimizer(optimizer).state, enumerate(parameters_of(optimizer))
     return Optimizer.state_dict(optimizer) | {"state": {n: own[p] for n, p in numbered if p in own}}
+
+
+def wrapped_left_out(optimizer: Optimizer, saved: Any) -> dict[int, Any]:
+    """The state dicts that `saved` lacks, as SAM's does, by their place in `with_wrapped`."""
+    wrapped = [] if is_partitioned(optimizer) else with_wrapped([optimizer])[1:]
+    has = set(map(id, tree_leaves(saved))) if wrapped else set()
+    return {
+        number: state_dict_of(inner)
+        for number, inner in enumerate(wrapped, 1)
+        if not has.issuperset(map(id, tree_leaves(list(vars(inner).get("state", {}).values()))))
+    }
 
 
 def wrappers(given: Iterable[Optimizer]) -> list[Optimizer]:

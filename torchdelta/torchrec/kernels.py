@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchdelta import writes
 from torchdelta.arrays import Ints, all_below
-from torchdelta.tables.base import OnChange
+from torchdelta.tables.base import OnChange, Removable
 from torchdelta.torchrec.optimizers import states_of
 
 Lookup = Callable[[Any], tuple[torch.Tensor, Sequence[int]]]
@@ -45,7 +45,7 @@ class KernelUpdates:
 
     def __init__(self, kernel: Any, lookup: Lookup) -> None:
         self._lookup, self._kernel = lookup, weakref.ref(kernel)
-        self._listeners: OrderedDict[int, Listener] = OrderedDict()
+        self._listeners: dict[object, Listener] = {}
         self._forward_hook: RemovableHandle | None = None
         operator = kernel._emb_module
         states = [state for table in states_of(operator) for state in table.values()]
@@ -58,17 +58,23 @@ class KernelUpdates:
             _KERNELS[kernel] = cls(kernel, lookup)
         return _KERNELS[kernel]
 
-    def listen(self, listener: Listener) -> RemovableHandle:
-        handle = RemovableHandle(self._listeners)
-        self._listeners[handle.id] = listener
+    def listen(self, listener: Listener) -> Removable:
+        key = object()
+        self._listeners[key] = listener
         if self._forward_hook is None and (kernel := self._kernel()):
             # A break in the graph is better than an update that nobody sees.
             hook = torch.compiler.disable(partial(KernelUpdates._after_lookup, self))
             self._forward_hook = kernel.register_forward_hook(hook)
-        return handle
+        return SimpleNamespace(remove=partial(self._forget, key))
+
+    def _forget(self, key: object) -> None:
+        self._listeners.pop(key, None)
+        if self._forward_hook and not self._listeners:
+            self._forward_hook.remove()
+            self._forward_hook = None
 
     def _after_lookup(self, _: nn.Module, args: Any, output: torch.Tensor) -> None:
-        if self._listeners and (node := output.grad_fn):
+        if node := output.grad_fn:
             watched: list[Any] = []
             node.register_prehook(partial(self._before_update, args, watched))
             node.register_hook(partial(self._after_update, watched))

@@ -96,9 +96,9 @@ class DeltaTracker(ModelDeltaTracker):
                     stored[name].prefetch(torch.from_numpy(as_ids(name, ids)))
 
     def mark(self, table: str, ids: Any = None) -> None:
-        """Names the rows, or all, that were just edited, which spares a comparison of the table.
+        """Names the rows, or all, that were just edited through `.data` or numpy, to spare a scan.
 
-        It must name all that were edited in that table since its last update, and is believed.
+        It must name all that were so edited in that table since its last update, and is believed.
         Raises ValueError for an unknown table or an id out of range, and TypeError for ids that are
         not integers.
         """
@@ -226,13 +226,15 @@ class DeltaTracker(ModelDeltaTracker):
                 f"There is no consumer {consumer!r}; there are {known}. Name it in `consumers`, "
                 "or call `register`."
             )
-        # A step that updates one of two such parameters would pass for an update of the other.
-        tied = overlapping(p for each in self._working for p in parameters_of(each))
         with interrupts.deferred():
             self._follow_tables()
+            tables = [w.table for w in self._watches.values() if isinstance(w, RowWatch)]
+            stepped = [p for each in self._working for p in parameters_of(each)]
+            # An update of one of two such parameters would pass for an update of the other.
+            tied = overlapping([*stepped, *(table.weight for table in tables)])
             for watch in self._watches.values():
                 if isinstance(watch, RowWatch) and id(watch.table.weight) in tied:
-                    watch.doubt()
+                    watch.outside.doubt()
                 watch.notice_outside_writes()
 
     def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,33 +16,24 @@ from torchdelta.arrays import Ints, all_below
 from torchdelta.tables import RowTable
 from torchdelta.tables.base import Handles
 from torchdelta.tables.optimizers import state_of
-from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.dirty import DirtyRows
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
-from torchdelta.tracking.row_hashes import RowHashes
-from torchdelta.tracking.stamps import Stamp
+from torchdelta.tracking.outside_writes import OutsideWrites
 from torchdelta.tracking.watch import Watch
 from torchdelta.writes import (
-    Watched,
     WriteDetector,
-    after_announced_writes,
-    before_announced_writes,
 )
 
 logger = logging.getLogger("torchdelta")
 
-_UNHASHED = HOOK_CONSUMERS + "hashes"  # The rows that have changed since they were hashed.
-
 
 class RowWatch(Watch):
-    """Marks a table's rows from its lookups and its gradients, and else by comparing hashes.
+    """Marks a table's rows from its lookups and its gradients, and from what `outside` finds.
 
     Under DDP a gradient holds every rank's rows by the time of the step, and a row marked then is
-    marked with its update, however early it was looked up. Stamps of the tensors show whether
-    anything else may have written. The first time that it has, all rows are marked and hashes
-    begin. From then on they tell which rows it changed.
+    marked with its update, however early it was looked up.
     """
 
     table: RowTable
@@ -56,20 +46,16 @@ class RowWatch(Watch):
         self._first_values: dict[str, FirstValues] = {}
         self._optimizers = optimizers
         self._shared = shared  # Another table looks the same weight up.
-        self._hashes: RowHashes | None = None
-        self._is_in_doubt = False  # Whether rows may have changed that are not marked.
-        self._is_in_use = False  # Until it is trained or read, an edit is an initialisation.
-        self._has_stepped = self._moves_all_over = self._warned = False
+        self._weight = table.weight
+        self.outside = OutsideWrites(self.tensors())
+        self._state_size: int | None = None  # Of its optimizer's state, before the last step.
+        self._moves_all_over = self._warned = False
         self._looked_up: NDArray[np.bool_] | None = None
         self._used_elsewhere = False
         self._gradient_hook = Handles()
         self._handles.append(self._gradient_hook)
-        self._hooked_weight: weakref.ref[torch.Tensor] | None = None
-        self._watched: Watched = []  # During an update.
-        self._state_size = 0
-        self._stamps = self._stamp()
         self._before_hook = WeakHook(self._before_lookup)
-        self._after_hook = WeakHook(self._end_update)
+        self._after_hook = WeakHook(self._after_lookup)
         module = table.module
         self._handles.append(module.register_forward_pre_hook(self._before_hook, with_kwargs=True))
         if table.lookup_writes:
@@ -77,7 +63,7 @@ class RowWatch(Watch):
 
     @property
     def keeps_hashes(self) -> bool:  # type: ignore[override]
-        return self._hashes is not None
+        return self.outside.keeps_hashes
 
     def register(self, consumer: str, *, keep_values: bool) -> None:
         self.notice_outside_writes()
@@ -103,13 +89,7 @@ class RowWatch(Watch):
 
     def declare_edited(self, ids: Ints | None) -> None:
         self.table.refresh()
-        earlier = self._stamps
-        was_clean = all(stamp.is_current for stamp in earlier.values())
-        self._stamps = self._stamp()
-        if ids is None:
-            self._is_in_doubt = False
-        elif not (was_clean and _memory(earlier) == _memory(self._stamps)):
-            self.doubt()  # An earlier edit, or a new tensor, is not what these rows declare.
+        (self.outside.excuse_all if ids is None else self.outside.excuse_rows)(self.tensors())
         self.declare(ids)
 
     def stray(self, ids: Ints) -> str | None:
@@ -131,7 +111,7 @@ class RowWatch(Watch):
     def take(self, consumer: str) -> Ints | None:
         if consumer in self._first_values:
             self._first_values[consumer].clear()
-        ids, self._is_in_use = self.dirty.take(consumer), True
+        ids, self.outside.is_in_use = self.dirty.take(consumer), True
         return ids + self.offset if ids is not None and self.offset else ids
 
     def put_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
@@ -173,32 +153,23 @@ class RowWatch(Watch):
             self._warned = True
             logger.warning("Table %r is written whole in every version: %s", self.name, reason)
 
-    def doubt(self) -> None:
-        """Learns that any row may have changed."""
-        self._is_in_doubt |= self._is_in_use or self.keeps_hashes
-        if not self.keeps_hashes:
-            self.mark(None)
-
     def notice_outside_writes(self) -> None:
         self.table.refresh()
-        self._check_stamps()
-        is_exposed = not all(stamp.detector.is_armed for stamp in self._stamps.values())
-        if self._moves_all_over:  # Hashes would find nothing to leave out.
-            self._drop_hashes()
-        elif self.keeps_hashes or self._is_in_doubt or is_exposed:
-            self._compare()
-        self._is_in_doubt = False
+        self._check_tensors()
+        if self.table.rows != self.dirty.rows:
+            self.mark(None)  # Which makes a map of the new size.
+        rows = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
+        self.outside.find(rows, self.dirty, self.mark, compares=not self._moves_all_over)
 
     def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         weight = self.table.weight
-        if not self._is_in_use or weight is not self._weight():
+        if not self.outside.is_in_use or weight is not self._weight:
             self._start_use()
         state = state_of(optimizer, weight)
-        moments = [each for each in state.values() if self.table.has_rows(each)]
-        self._watched, self._state_size = before_announced_writes([weight, *moments]), len(state)
-        if not self._has_stepped:
-            self._has_stepped = True
+        self.outside.before_update([weight, *filter(self.table.has_rows, state.values())])
+        if self._state_size is None:
             WriteDetector.of(weight).learn_holders(weight)
+        self._state_size = len(state)
         reason = self._why_whole(optimizer, group)
         self._moves_all_over = reason is not None
         if reason:
@@ -207,57 +178,28 @@ class RowWatch(Watch):
             self.mark(rows_with_gradient(self.table.by_row(gradient)))
 
     def after_step(self, optimizer: Optimizer) -> None:
-        self._end_update()
-        if len(state_of(optimizer, self.table.weight)) != self._state_size:
-            self._stamps = self._stamp() | self._stamps  # What the step has made is no edit.
+        self.outside.after_update()
+        if len(state_of(optimizer, self._weight)) != self._state_size:
+            self.outside.adopt(self.tensors())
         self._looked_up, self._used_elsewhere = None, False
 
-    def _end_update(self, *_: Any) -> None:
-        watched, self._watched = self._watched, []
-        after_announced_writes(watched)
-
     def _on_change(self, rows: Ints) -> None:
-        if not self._is_in_use:
+        if not self.outside.is_in_use:
             self._start_use()
         if (updater := self.table.updater) and updater.moves_every_row:
             self.mark_all("its fused optimizer averages all rows. Use one that does not.")
         self.mark(rows)
 
     def _start_use(self) -> None:
-        self._check_stamps()
-        self._is_in_use = True
+        self._check_tensors()
+        self.outside.is_in_use = True
 
-    def _stamp(self) -> dict[Any, Stamp]:
-        self._weight = weakref.ref(self.table.weight)
-        return {key: Stamp.of(tensor) for key, tensor in self.tensors().items()}
-
-    def _check_stamps(self) -> None:
-        if (stamps := self._stamp()) != self._stamps:
-            self.doubt()
-        self._stamps = stamps
-
-    def _compare(self) -> None:
-        """Brings the hashes up to date, and marks the rows that they show to have changed."""
-        tensors = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
-        if self._hashes and self._hashes.fits(tensors):
-            ids = None if self._is_in_doubt else self.dirty.read(_UNHASHED)
-            differing = self._hashes.update(tensors, ids)
-            if self._is_in_doubt:
-                self.mark(differing)
-            self.dirty.take(_UNHASHED)
-            return
-        if self._is_in_doubt:
-            self.mark(None)
-        self._drop_hashes()
-        self._hashes = RowHashes(tensors)
-        self.dirty.register(_UNHASHED)
-
-    def _drop_hashes(self) -> None:
-        if self.keeps_hashes:
-            if self._is_in_doubt:
-                self.mark(None)
-            self._hashes = None
-            self.dirty.unregister(_UNHASHED)
+    def _check_tensors(self) -> None:
+        if self.table.weight is not self._weight:
+            self._weight = self.table.weight
+            self._gradient_hook.remove()
+            self._gradient_hook.clear()
+        self.outside.check(self.tensors())
 
     def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
         if not any(optimizer is given for given in self._optimizers):
@@ -274,20 +216,24 @@ class RowWatch(Watch):
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table, weight = self.table, self.table.weight
-        self._watched = []
+        if table.lookup_writes:
+            self.outside.before_update([])  # In case the last lookup raised.
         trains = weight.requires_grad and torch.is_grad_enabled()
         # `functional_call` puts another tensor in the weight's place for a moment.
-        if weight is not self._weight() or not (trains or table.lookup_writes):
+        if weight is not self._weight or not (trains or table.lookup_writes):
             return
         found = table.looked_up(args, kwargs)
         ids = None if found is None else _readable(found)
         if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
             return
         if table.lookup_writes and not self._shared and self._encloses_lookup():
-            self._watched = before_announced_writes([weight])
+            self.outside.before_update([weight])
         self.mark(ids)
         if trains and not self._shared:
             self._expect_gradient(weight, ids)
+
+    def _after_lookup(self, *_: Any) -> None:
+        self.outside.after_update()
 
     def _encloses_lookup(self) -> bool:
         """Whether no other hook runs between ours, which could change the ids or the weight."""
@@ -297,10 +243,8 @@ class RowWatch(Watch):
         return self._before_hook not in before and self._after_hook not in after
 
     def _expect_gradient(self, weight: torch.Tensor, ids: Ints) -> None:
-        if self._hooked_weight is None or self._hooked_weight() is not weight:
-            self._hooked_weight = weakref.ref(weight)
-            self._gradient_hook.remove()
-            self._gradient_hook[:] = [weight.register_hook(WeakHook(self._check_gradient))]
+        if not self._gradient_hook:
+            self._gradient_hook.append(weight.register_hook(WeakHook(self._check_gradient)))
         if not self.table.sparse:
             if self._looked_up is None:
                 self._looked_up = np.zeros(len(weight), np.bool_)
@@ -314,10 +258,6 @@ class RowWatch(Watch):
             self._used_elsewhere = not self._looked_up[rows_with_gradient(gradient)].all()
         else:
             self._used_elsewhere = self.table.sparse
-
-
-def _memory(stamps: dict[Any, Stamp]) -> dict[Any, Any]:
-    return {key: (stamp.detector, stamp.layout) for key, stamp in stamps.items()}
 
 
 def _is_ours(hook: object) -> bool:

@@ -131,7 +131,9 @@ class Write:
         while not self._spoiled and (draft := next(self._drafts, None)) is not None:
             write = partial(draft.write, self._log, self.manifest, rank, only_finite=only_finite)
             jobs = [write, set if only_finite else draft.non_finite]
-            file, found = in_parallel(lambda job: job(), jobs, threads_to_copy(draft.nbytes))
+            # Training waits for a base. Behind a delta it goes on, and needs its core.
+            threads = 1 if self.manifest.parent else threads_to_copy(draft.nbytes)
+            file, found = in_parallel(lambda job: job(), jobs, threads)
             files.append(file)
             non_finite |= found
         self.manifest = replace(self.manifest, non_finite=non_finite)

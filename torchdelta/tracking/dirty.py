@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from torchdelta.arrays import Ints, without_repeats
 
-_SORTED_SHARE = 1 / 128  # Of the rows. Past it, sorting the ids costs more than scanning a map.
+# Of the rows. Past it, sorting the ids costs more than scanning a map. Numpy 2 sorts with SIMD.
+_SORTED_SHARE = 1 / 16 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 1 / 128
 _LISTED_BYTES_A_ROW = 0.25
 _ENTRY_OVERHEAD = 64
 _REMEMBERED_BYTES = 1 << 20

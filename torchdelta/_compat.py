@@ -33,6 +33,12 @@ def set_write_flag(tensor: torch.Tensor) -> bool:
     return True
 
 
+def drop_write_flag(tensor: torch.Tensor) -> None:
+    """Call it before several threads write. If two of them drop the flag at once, torch aborts."""
+    if tensor.layout is torch.strided and is_write_flag_set(tensor):
+        tensor.untyped_storage().data_ptr()
+
+
 def prepare_write_flag(tensor: torch.Tensor) -> bool:
     """Call it before a storage's first `set_write_flag`. Returns whether to trust its flag."""
     storage = tensor.untyped_storage()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,9 @@ import torch
 import torch.distributed as dist
 
 from torchdelta import _compat
+
+_ANNOUNCING = threading.RLock()
+_PATIENCE = 0.25  # Seconds to wait for another thread's write, which may have raised.
 
 
 class WriteDetector:
@@ -28,6 +33,7 @@ class WriteDetector:
         self.is_armed = False
         self.count = 0
         self._is_supported: bool | None = None
+        self._writer: int | None = None  # The thread that has announced a write.
         self._accounted: weakref.WeakValueDictionary[int, torch.Tensor]
         self._accounted = weakref.WeakValueDictionary()
         self._ddp_holders: dict[int, int] = {}
@@ -49,6 +55,22 @@ class WriteDetector:
             self.count += 1
             self.is_armed = self._can_arm(tensor) and _compat.set_write_flag(tensor)
         return self.count
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """The flag is not safe between threads. Once two write at a time, it is given up."""
+        thread = threading.get_ident()
+        if self._writer not in (None, thread):
+            deadline = time.monotonic() + _PATIENCE
+            while self._writer is not None and time.monotonic() < deadline:
+                time.sleep(0.001)
+            self._is_supported = self.is_armed = False
+            _compat.drop_write_flag(tensor)
+        self._writer = thread
+        self.poll(tensor)
+
+    def after_write(self, tensor: torch.Tensor) -> None:
+        self.is_armed = self.is_armed and _compat.set_write_flag(tensor)
+        self._writer = None
 
     def account_for(self, tensor: torch.Tensor) -> None:
         """Vouches that no array outside torch was made from this tensor."""
@@ -93,14 +115,11 @@ def account_for(tensors: Iterable[torch.Tensor]) -> None:
         WriteDetector.of(tensor).account_for(tensor)
 
 
-def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A copy that is free until `tensor` is written, which then moves. None if that is unsafe.
-
-    Drop it soon. `_compat.is_write_flag_set(tensor)` tells whether the two still share memory.
-    """
+def can_copy_on_write(tensor: torch.Tensor) -> bool:
+    """Whether a lazy clone is safe: a write then moves `tensor`, which no view must notice."""
     detector = WriteDetector.of(tensor)
     detector.poll(tensor)
-    return _compat.lazy_clone(tensor.data) if detector.is_armed else None
+    return detector.is_armed
 
 
 @contextmanager
@@ -114,17 +133,18 @@ def announced_writes(*tensors: torch.Tensor) -> Iterator[None]:
 def before_announced_writes(tensors: Iterable[torch.Tensor]) -> Watched:
     """Counts any write so far. Storages that nobody watches, or can, are left out."""
     watched = []
-    for tensor in tensors:
-        if (detector := WriteDetector.of(tensor)).is_armed:
-            detector.poll(tensor)
-            watched.append((detector, tensor))
+    with _ANNOUNCING:
+        for tensor in tensors:
+            if (detector := WriteDetector.of(tensor)).is_armed:
+                detector.before_write(tensor)
+                watched.append((detector, tensor))
     return watched
 
 
 def after_announced_writes(watched: Watched) -> None:
     """Leaves the writes since `before_announced_writes` uncounted."""
     for detector, tensor in watched:
-        detector.is_armed = detector.is_armed and _compat.set_write_flag(tensor)
+        detector.after_write(tensor)
 
 
 def _is_distributed() -> bool:

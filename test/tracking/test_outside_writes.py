@@ -1,6 +1,8 @@
 """Writes that no lookup and no optimizer's update explains."""
 
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from test.support.models import ROWS, Towers, assert_same, make_batch, train_ste
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
 from test.support.writes import EDITS, VIEWS, from_another_process, scans
+from torchdelta._compat import is_write_flag_set
+from torchdelta.storage import chain
 from torchdelta.storage.log import VersionLog
 from torchdelta.tracking.row_hashes import RowHashes
 
@@ -374,3 +378,31 @@ def test_an_optimizer_whose_step_takes_a_module(tmp_path):
     run = Run(tmp_path, optimizers=lambda model: [ByModule(model.parameters(), {})]).save()
     run.optimizers[0].step(run.model)
     assert_same(td.load_state_dict(run.save().path), dict(run.model.state_dict()))
+
+
+def test_a_restore_drops_the_flags_before_its_threads_write(tmp_path, monkeypatch):
+    run, flags, copy = Run(tmp_path).train_and_save(2).train(), [], chain._copy
+
+    def watched(targets, layer):
+        flags.extend(is_write_flag_set(each.tensor) for each in targets[layer.piece.tensor])
+        copy(targets, layer)
+
+    monkeypatch.setattr(chain, "_copy", watched)
+    assert is_write_flag_set(run.model.users.weight)
+    run.assert_restores(run.saved)
+    assert flags and not any(flags)
+
+
+def test_threads_that_step_at_the_same_time_get_no_flag(tmp_path):
+    both = threading.Barrier(2, timeout=10)
+
+    class Together(torch.optim.SGD):
+        def step(self):
+            both.wait()
+            run.model.users.weight.data[1500] += 1
+
+    run = Run(tmp_path, optimizers=lambda model: [Together(model.parameters())]).save()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(Together.step, run.optimizers * 2))
+    assert_same(td.load_state_dict(run.save().path), dict(run.model.state_dict()))
+    assert not is_write_flag_set(run.model.users.weight)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdelta._compat import is_write_flag_set
+from torchdelta._compat import drop_write_flag, is_write_flag_set, lazy_clone
 from torchdelta.capture.inventory import Entry, Inventory
 from torchdelta.capture.module_state import (
     EXTRA_STATE,
@@ -30,7 +30,7 @@ from torchdelta.storage.layouts import COMPRESSED
 from torchdelta.storage.manifest import MODEL, is_of_model
 from torchdelta.storage.tensors import Shard, blank, is_dense
 from torchdelta.tables import SlotTable, plain_name
-from torchdelta.writes import copy_on_write
+from torchdelta.writes import can_copy_on_write
 
 
 class ModelLoad:
@@ -131,8 +131,8 @@ class ModelLoad:
         for key, own in self._under_users_loaders():
             filled = self._state[key]
             is_table = self.entries[MODEL + key].tables and own.is_set_to(filled)
-            if is_table and (free := copy_on_write(own)) is not None:
-                lazy[key] = free
+            if is_table and can_copy_on_write(own):
+                lazy[key] = lazy_clone(own.data)
             elif own.untyped_storage() is filled.untyped_storage():  # A loader may have moved it.
                 copies[key] = filled.clone()
 
@@ -151,6 +151,9 @@ class ModelLoad:
             for key, earlier in (copies | overwritten()).items():
                 self._state[key].copy_(earlier)
             raise
+        for key in list(lazy):  # A replica has many threads, and no tracker to need the flag.
+            del lazy[key]
+            drop_write_flag(self._state[key])
 
     def _under_users_loaders(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name in self.entries if self._users_loaders else ():

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from torchdelta import interrupts
+from torchdelta._compat import drop_write_flag
 from torchdelta.errors import TorchDeltaError, describe
 from torchdelta.storage import json_text, tagged
 from torchdelta.storage.arena import Arena
@@ -125,7 +126,10 @@ class Chain:
         """Copies the stored values in, and lets go of each file once it is read."""
         for name in sinks.keys() & self.route.replaced:
             sinks[name].clear()
-        on_cpu = all(shard.tensor.is_cpu for shards in targets.values() for shard in shards)
+        tensors = [shard.tensor for shards in targets.values() for shard in shards]
+        on_cpu = all(tensor.is_cpu for tensor in tensors)
+        for tensor in tensors:
+            drop_write_flag(tensor)
         for index, file in enumerate(self.route.files):
             layers, threads = self._open(index), threads_to_copy(file.nbytes if on_cpu else 0)
             runs = [run for layer in layers for run in layer.split(threads)]

@@ -9,7 +9,6 @@ in the page cache, unless the measure says cold.
 from __future__ import annotations
 
 import argparse
-import logging
 import os
 import statistics
 import tempfile
@@ -55,10 +54,10 @@ def main() -> None:
     parser.add_argument("--deltas", type=int, default=1000)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    logging.disable()  # So many restores look like edits in place.
     workload, add = Workload.of(options), Results("restoring").add
     trainer = Trainer(workload)
-    state = {key: tensor.data for key, tensor in trainer.state().items()}  # Unseen by the tracker.
+    # The peers get a copy, since the tracker would have to find what they write to the model.
+    state = {key: tensor.clone() for key, tensor in trainer.state().items()}
     batches = workload.batches(EVERY * options.deltas)
     tracker = td.DeltaTracker(trainer.model, trainer.optimizer, ids=ids_of)
 

@@ -137,8 +137,12 @@ def test_hooks_that_come_and_go_take_no_more_room(tmp_path):
     assert len(windows) == 2 and len({id(window.plane) for window in windows}) == 1
 
 
+def every_other(path):
+    return td.DeltaCheckpointing(path, td.DeltaTracker(Towers()), every=2)
+
+
 def test_a_hook_that_restores_is_not_shown_the_same_cause_again(tmp_path):
-    checkpoints, spikes, spiked, restores = Run(tmp_path, every=2).checkpoints, [3], False, []
+    checkpoints, spikes, spiked, restores = every_other(tmp_path), [3], False, []
 
     def guard(boundary):
         if spiked and len(restores) < 3:
@@ -165,7 +169,7 @@ class Sometimes(td.Hook):
 
 def test_a_later_hook_draws_as_it_would_have(tmp_path):
     def run(step):
-        checkpoints, hook = Run(tmp_path, every=2).checkpoints, Sometimes()
+        checkpoints, hook = every_other(tmp_path), Sometimes()
         hook.shared = torch.Generator().manual_seed(torch.manual_seed(1).initial_seed())
         loader = DataLoader(range(5), shuffle=True, generator=hook.shared)
         with td.FullSync(loader, hooks=[checkpoints, hook]) as batches:

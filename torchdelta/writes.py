@@ -40,9 +40,8 @@ class WriteDetector:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> WriteDetector:
-        storage: Any = (
-            tensor.untyped_storage()
-        )  # Torch keeps this object for as long as the memory.
+        # Torch keeps this object for as long as the memory.
+        storage: Any = tensor.untyped_storage()
         try:
             return storage.write_detector
         except AttributeError:
@@ -63,10 +62,14 @@ class WriteDetector:
             deadline = time.monotonic() + _PATIENCE
             while self._writer is not None and time.monotonic() < deadline:
                 time.sleep(0.001)
-            self._is_supported = self.is_armed = False
-            _compat.drop_write_flag(tensor)
+            self.give_up(tensor)
         self._writer = thread
         self.poll(tensor)
+
+    def give_up(self, tensor: torch.Tensor) -> None:
+        """Takes the flag off for good, for a storage that several threads may write at once."""
+        self._is_supported = self.is_armed = False
+        _compat.drop_write_flag(tensor)
 
     def after_write(self, tensor: torch.Tensor) -> None:
         self.is_armed = self.is_armed and _compat.set_write_flag(tensor)

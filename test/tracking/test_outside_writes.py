@@ -406,3 +406,21 @@ def test_threads_that_step_at_the_same_time_get_no_flag(tmp_path):
         list(pool.map(Together.step, run.optimizers * 2))
     assert_same(td.load_state_dict(run.save().path), dict(run.model.state_dict()))
     assert not is_write_flag_set(run.model.users.weight)
+
+
+def test_threads_that_update_by_hand_get_no_flag(tmp_path):
+    run, both = Run(tmp_path).save(), threading.Barrier(2, timeout=10)
+    table = run.model.users
+
+    def train(row):
+        rows = table(torch.tensor([row]))
+        both.wait()
+        was_flagged = is_write_flag_set(table.weight)
+        table.weight.data[row] -= rows[0].detach() / 2
+        return was_flagged
+
+    with ThreadPoolExecutor(2) as pool:
+        for run.step in (1, 2):
+            assert list(pool.map(train, [run.step, 10 + run.step])) == [False, False]
+            run.save()
+    Run(tmp_path).assert_restores(run.saved)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -206,7 +207,12 @@ def _become(tensor: torch.Tensor, kind: type, data: torch.Tensor) -> None:
 
 def takes(method: Callable[..., Any], keyword: str) -> bool:
     """Whether a method that the user may have overridden still has that argument of torch's."""
-    parameters = inspect.signature(method).parameters.values()
+    return _takes(getattr(method, "__func__", method), keyword)
+
+
+@functools.lru_cache(maxsize=64)
+def _takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
     return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
 
 

@@ -13,6 +13,7 @@ from torch.amp import GradScaler
 from torchdelta import _compat, interrupts
 from torchdelta.arrays import Ints
 from torchdelta.errors import TorchDeltaError
+from torchdelta.storage import finite
 
 if TYPE_CHECKING:
     from torchdelta.embeddings.kv_table import KVTable
@@ -47,7 +48,7 @@ class BackwardPass:
         self.is_over = True
         _check_scalers([table for table in self._gradients if not table._knows_scaler])
         totals = {table: _unscaled(table, parts) for table, parts in self._gradients.items()}
-        is_finite = all(np.isfinite(total.numpy()).all() for _, total in totals.values())
+        is_finite = all(finite.is_finite(total) for _, total in totals.values())
         for router in dict.fromkeys(table._router for table in totals if table._router):
             is_finite = bool(router.swap_numbers([is_finite] * router.size).all())
         for table in totals:

@@ -96,9 +96,9 @@ class OutsideWrites:
         if compares and self._hashes and self._hashes.fits(rows):
             if self._is_in_doubt:
                 mark(self._hashes.update(rows, None))
-            else:
-                self._hashes.update(rows, dirty.read(_UNHASHED))
-            dirty.take(_UNHASHED)
+            marked = dirty.take(_UNHASHED)
+            if not self._is_in_doubt:
+                self._hashes.update(rows, marked)
         else:
             if self._is_in_doubt:
                 mark(None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +23,7 @@ from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
 from torchdelta.tracking.outside_writes import OutsideWrites
 from torchdelta.tracking.watch import Watch
-from torchdelta.writes import (
-    WriteDetector,
-)
+from torchdelta.writes import WriteDetector
 
 logger = logging.getLogger("torchdelta")
 
@@ -52,6 +51,7 @@ class RowWatch(Watch):
         self._moves_all_over = self._warned = False
         self._looked_up: NDArray[np.bool_] | None = None
         self._used_elsewhere = False
+        self._trainer = threading.main_thread()
         self._gradient_hook = Handles()
         self._handles.append(self._gradient_hook)
         self._before_hook = WeakHook(self._before_lookup)
@@ -222,6 +222,8 @@ class RowWatch(Watch):
         # `functional_call` puts another tensor in the weight's place for a moment.
         if weight is not self._weight or not (trains or table.lookup_writes):
             return
+        if trains and (thread := threading.current_thread()) is not self._trainer:
+            self._change_trainer(thread)
         found = table.looked_up(args, kwargs)
         ids = None if found is None else _readable(found)
         if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
@@ -231,6 +233,13 @@ class RowWatch(Watch):
         self.mark(ids)
         if trains and not self._shared:
             self._expect_gradient(weight, ids)
+
+    def _change_trainer(self, thread: threading.Thread) -> None:
+        """Threads that train side by side may also update by hand, which nothing announces."""
+        earlier, self._trainer = self._trainer, thread
+        if earlier.is_alive() and earlier is not threading.main_thread():
+            for tensor in self.tensors().values():
+                WriteDetector.of(tensor).give_up(tensor)
 
     def _after_lookup(self, *_: Any) -> None:
         self.outside.after_update()

@@ -25,7 +25,7 @@ from workload import EVERY, Workload, ids_of
 
 import torchdelta as td
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.route import Route
+from torchdelta.storage.read_plan import ReadPlan
 
 KEPT = 30  # More than the deltas between two bases, so that the longest chain is among them.
 
@@ -33,8 +33,8 @@ KEPT = 30  # More than the deltas between two bases, so that the longest chain i
 def longest_chain(folder: str) -> tuple[int, int]:
     """The bytes that the costliest version reads, and its step."""
     log = VersionLog(folder)
-    routes = ((Route(log, m, m.tensors), m.step) for m in log.manifests())
-    return max((sum(file.nbytes for file in route.files), step) for route, step in routes)
+    plans = ((ReadPlan(log, m, m.tensors), m.step) for m in log.manifests())
+    return max((sum(file.nbytes for file in plan.files), step) for plan, step in plans)
 
 
 def median_seconds_cold(work: Callable[[], object], folder: str) -> float:

@@ -21,7 +21,7 @@ from training import Trainer, save_with_fsync
 from workload import EVERY, Workload
 
 import torchdelta as td
-from torchdelta.storage.manifest import File, Manifest, Piece
+from torchdelta.storage.manifest import ChunkMetadata, File, Manifest
 from torchdelta.storage.tensors import Spec
 
 add = Results("scaling").add
@@ -117,7 +117,7 @@ def manifest() -> None:
             f"{kind}/sparse.table{n}.weight" for kind in ("model", "sum") for n in range(count)
         ]
         pieces = tuple(
-            Piece(name, (0, 0), (9999, 32), "ids/0", span=(10**8, 10**9)) for name in names
+            ChunkMetadata(name, (0, 0), (9999, 32), "ids/0", span=(10**8, 10**9)) for name in names
         )
         files = [
             File(f"0000000002/{'0' * 16}-rank{rank}-{label}.safetensors", 10**7, "0" * 16, own)

@@ -113,10 +113,10 @@ def main() -> None:
     add("tracking a step", median(costs, "ours"), peer, their_step, "µs", at_most=1)
     add("tracking a step of nn.Embedding", median(plain, "ours"), peer, their_step, "µs", at_most=1)
     held = sum(each.ids.nbytes for table in theirs.store.per_fqn_lookups.values() for each in table)
-    windows = [watch.dirty._windows["default"] for watch in ours._watches.values()]
+    windows = [tracked.dirty._sets["default"] for tracked in ours._trackers.values()]
     add(
         "the tracker's memory",
-        sum(w.plane.nbytes + w.listed_bytes for w in windows),
+        sum(t.plane.nbytes + t.listed_bytes for t in windows),
         peer,
         held,
         "MB",

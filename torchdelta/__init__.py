@@ -29,8 +29,9 @@ from torchdelta.errors import (
     TrackingError,
 )
 from torchdelta.pipeline import Boundary, FullSync, Hook
+from torchdelta.plans import PlanStore
 from torchdelta.publish import DeltaPublish, Subscriber
-from torchdelta.storage import PlanStore, list_versions
+from torchdelta.storage import list_versions
 from torchdelta.tracking import (
     DeltaTracker,
     ModelDeltaTracker,

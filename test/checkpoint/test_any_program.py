@@ -12,7 +12,7 @@ from test.support.interrupts import ctrl_c_at
 from test.support.models import Towers, assert_same
 from test.support.runs import Run
 from test.support.writes import EDITS, VIEWS
-from torchdelta.capture import shares
+from torchdelta.snapshot import shares
 
 ROWS = 300
 

@@ -14,7 +14,7 @@ from test.support.logs import steps
 from test.support.models import ROWS, Towers, assert_same, make_batch, make_batches, snapshot
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
-from torchdelta.capture import shares
+from torchdelta.snapshot import shares
 from torchdelta.storage.log import VersionLog
 
 

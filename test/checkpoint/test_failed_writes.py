@@ -20,7 +20,7 @@ from test.support.loops import resources
 from test.support.models import Towers, assert_same
 from test.support.ranks import KILLED, die, run_ranks
 from test.support.runs import Run, train_through_failed_writes
-from torchdelta.capture import shares
+from torchdelta.snapshot import shares
 from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 

@@ -133,7 +133,7 @@ def test_hooks_that_come_and_go_take_no_more_room(tmp_path):
     run = Run(tmp_path)
     for number in range(20):
         td.DeltaPublish(tmp_path / str(number), run.tracker, every=1).close()
-    windows = run.tracker._watches["users"].dirty._windows.values()
+    windows = run.tracker._trackers["users"].dirty._sets.values()
     assert len(windows) == 2 and len({id(window.plane) for window in windows}) == 1
 
 

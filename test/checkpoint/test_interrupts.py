@@ -21,7 +21,7 @@ from test.support.models import Towers, assert_same, make_batches, train_step
 from test.support.ranks import run_ranks
 from test.support.runs import Run
 from torchdelta import interrupts
-from torchdelta.capture import shares
+from torchdelta.snapshot import shares
 from torchdelta.storage.log import VersionLog
 
 

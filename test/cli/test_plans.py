@@ -5,7 +5,7 @@ import pytest
 
 from torchdelta.cli import plans
 from torchdelta.errors import TorchDeltaError
-from torchdelta.storage.plan_store import PlanStore
+from torchdelta.plans.store import PlanStore
 
 
 def command(*arguments):

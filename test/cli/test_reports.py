@@ -17,8 +17,8 @@ from test.support.logs import contents, file_of, flip_bit, folder
 from test.support.models import Towers, assert_same, make_batch
 from test.support.ranks import run_ranks
 from test.support.runs import Publishing, Run
-from torchdelta.capture import shares
 from torchdelta.cli import main
+from torchdelta.snapshot import shares
 from torchdelta.storage import blocks
 
 ARGUMENTS = {

@@ -25,8 +25,8 @@ from test.support.keyed import (
 from test.support.models import assert_same, snapshot
 from test.support.ranks import run_ranks
 from test.support.resume import Recipe, assert_resumes_exactly
-from torchdelta.capture import shares
 from torchdelta.cli import main
+from torchdelta.snapshot import shares
 from torchdelta.storage.log import VersionLog
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "keyed-1"

@@ -10,8 +10,8 @@ import torchdelta as td
 from test.support.keyed import EVERY_ID, handles_in, raw, records_of
 from test.support.models import assert_same
 from test.support.ranks import wait_until
-from torchdelta.capture import shares
 from torchdelta.embeddings.database import Database
+from torchdelta.snapshot import shares
 from torchdelta.storage.log import VersionLog
 
 

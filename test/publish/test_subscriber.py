@@ -16,11 +16,11 @@ from test.support.logs import file_of, flip_bit, folder, kinds
 from test.support.models import Towers, assert_same, digest, snapshot
 from test.support.ranks import logged, run_ranks, wait_until
 from test.support.runs import Publishing, Run
-from torchdelta.capture import shares
-from torchdelta.publish import gate
+from torchdelta.publish import rwlock
+from torchdelta.snapshot import shares
 from torchdelta.storage.chain import Chain
+from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.directory import Directory
-from torchdelta.storage.layers import Layer
 from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 
@@ -138,14 +138,14 @@ def test_readers_pass_while_the_store_is_read(tmp_path, monkeypatch, dtype):
 
 def test_a_read_that_begins_during_the_copy_sees_its_end(run, subscriber, monkeypatch):
     run.advance()
-    copy, readers = Layer.copy_into, []
+    copy, readers = Chunk.copy_into, []
 
     def copy_and_read(*args):
         copy(*args)
         readers.append(pool.submit(read_elsewhere, subscriber))
 
     with ThreadPoolExecutor(8) as pool:
-        monkeypatch.setattr(Layer, "copy_into", copy_and_read)
+        monkeypatch.setattr(Chunk, "copy_into", copy_and_read)
         subscriber.poll()
     assert len(readers) == 4
     assert {reader.result() for reader in readers} == {(3, digest(run.published[3]))}
@@ -153,8 +153,8 @@ def test_a_read_that_begins_during_the_copy_sees_its_end(run, subscriber, monkey
 
 def test_a_slow_reader_holds_up_the_update_but_no_other_reader(run, subscriber, monkeypatch):
     run.advance()
-    yielded, wait = threading.Event(), gate.Gate._await_end_of
-    monkeypatch.setattr(gate.Gate, "_await_end_of", lambda *args: (yielded.set(), wait(*args)))
+    yielded, wait = threading.Event(), rwlock.RWLock._await_end_of
+    monkeypatch.setattr(rwlock.RWLock, "_await_end_of", lambda *args: (yielded.set(), wait(*args)))
     with open_read(subscriber):
         subscriber.follow()
         assert yielded.wait(30)
@@ -164,9 +164,9 @@ def test_a_slow_reader_holds_up_the_update_but_no_other_reader(run, subscriber, 
 
 def test_a_read_that_never_ends_is_reported(run, subscriber, monkeypatch):
     run.advance(2)
-    monkeypatch.setattr(gate, "_DEADLINE", 0.01)
-    waits, writing = [], gate.Gate.writing
-    monkeypatch.setattr(gate.Gate, "writing", lambda self: (waits.append(1), writing(self))[1])
+    monkeypatch.setattr(rwlock, "_DEADLINE", 0.01)
+    waits, writing = [], rwlock.RWLock.writing
+    monkeypatch.setattr(rwlock.RWLock, "writing", lambda self: (waits.append(1), writing(self))[1])
     with open_read(subscriber):
         assert subscriber.poll() == 2 and "Keep them short" in str(subscriber.error)
     assert len(waits) == 1, "an older version would meet the same reader"
@@ -177,7 +177,7 @@ def test_reads_nest_and_refuse_a_poll(run, subscriber):
     run.advance()
     with subscriber.read() as outer:
         subscriber.follow()
-        wait_until(lambda: subscriber._gate._is_shut, "the update to wait")
+        wait_until(lambda: subscriber._lock._is_shut, "the update to wait")
         with subscriber.read() as inner, pytest.raises(td.TorchDeltaError, match="wait for itself"):
             assert inner is outer and subscriber.step == 2
             subscriber.poll()
@@ -230,7 +230,7 @@ def test_a_version_of_another_model_changes_nothing(run):
 def test_an_interrupted_copy_is_not_served_and_is_repaired(run, subscriber, monkeypatch):
     run.advance()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Layer, "copy_into", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(Chunk, "copy_into", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         subscriber.poll()
     with pytest.raises(td.CheckpointError, match="interrupted"):
         read_elsewhere(subscriber)
@@ -305,8 +305,8 @@ def own_memory():
 
 def growth_of_a_late_start(_, small, path):
     assert td.Subscriber(small, Towers()).poll()  # Loads the code.
-    model, copy_into, samples = large(), Layer.copy_into, []
-    Layer.copy_into = lambda *args: (samples.append(own_memory()), copy_into(*args))
+    model, copy_into, samples = large(), Chunk.copy_into, []
+    Chunk.copy_into = lambda *args: (samples.append(own_memory()), copy_into(*args))
     before = own_memory()
     assert td.Subscriber(path, model).poll() == 0 and model.weight.max() == model.weight.min() == 2
     return max(samples) - before

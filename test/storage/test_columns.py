@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from test.support.models import assert_same
-from torchdelta.capture.drafts import Draft
-from torchdelta.capture.gather import gather_state
+from torchdelta.snapshot.drafts import WriteRequest
+from torchdelta.snapshot.gather import gather_state
 from torchdelta.storage import blocks
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.compaction import compact
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import Manifest, Piece
+from torchdelta.storage.manifest import ChunkMetadata, Manifest
 from torchdelta.storage.tensors import Shard, Spec
 
 NAME, ROWS, WIDTH = "model/weight", 20, 12
@@ -34,9 +34,9 @@ def commit(log, number, expected, ids, cuts, codec):
     drafts, form = [gather_state({}, {})], manifest.codec(NAME)
     for left, right in pairwise([0, *cuts, WIDTH]):
         rows = torch.randn(ROWS if ids is None else len(ids), right - left) + left
-        piece = Piece(NAME, (0, left), tuple(rows.shape), None if ids is None else "ids")
+        piece = ChunkMetadata(NAME, (0, left), tuple(rows.shape), None if ids is None else "ids")
         entries = {NAME: rows} | ({} if ids is None else {"ids": torch.tensor(ids)})
-        drafts.append(Draft(f"rows{left}", entries, (piece,)))
+        drafts.append(WriteRequest(f"rows{left}", entries, (piece,)))
         expected[ids or slice(None), left:right] = form.decode(form.encode(rows), torch.float32)
     files = tuple(draft.write(log, manifest, 0, only_finite=True) for draft in drafts)
     log.commit(replace(manifest, files=files))

@@ -11,7 +11,7 @@ from test.support.docs import ROOT, blocks_of
 from test.support.logs import kinds
 from test.support.runs import Run
 from test.support.streaming import FILE_BYTES, SlowCopy
-from torchdelta.capture import shares
+from torchdelta.snapshot import shares
 
 (READER,) = blocks_of("format")
 USE = """

@@ -24,7 +24,7 @@ from test.support.ranks import KILLED, die, run_ranks, wait_until
 from test.support.runs import Publishing, Run, train_through_failed_writes
 from test.support.s3 import Relay, Server, options_for
 from test.support.streaming import FILE_BYTES
-from torchdelta.capture import shares
+from torchdelta.snapshot import shares
 from torchdelta.storage import remote, retention
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.stores import RETRY_SECONDS, open_directory

@@ -19,8 +19,8 @@ from test.support.models import Towers, assert_same, digest
 from test.support.ranks import DEADLINE, die, free_ports, run_ranks
 from test.support.replica import replica_of
 from test.support.resume import Recipe, Trainer
-from torchdelta.capture import shares
 from torchdelta.demo.gloo import init_gloo
+from torchdelta.snapshot import shares
 
 KILLS = int(os.environ.get("KILLS", 8))
 STEPS = 20  # In an epoch, and more than a life lasts on average.

@@ -18,8 +18,8 @@ from test.support.models import Towers, assert_same, make_batch, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
 from test.support.runs import Run
 from test.support.streaming import copy_threads
-from torchdelta.capture import shares
 from torchdelta.cli import main
+from torchdelta.snapshot import shares
 from torchdelta.storage.log import VersionLog, manifest_name
 from torchdelta.storage.remote import RemoteDirectory
 

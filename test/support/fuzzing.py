@@ -28,7 +28,7 @@ import torchdelta as td
 from test.support.models import Towers
 from test.support.runs import Run
 from torchdelta.cli import main
-from torchdelta.storage import plan_file
+from torchdelta.plans import file as plan_file
 from torchdelta.storage.tensors import raw_bytes
 
 ODD_VALUES = [

@@ -52,7 +52,7 @@ def followed_then_edited(rank, path, name):
         job.checkpoints.restore()
         assert max(job.train().save() for _ in range(6)) < 100
     assert not made, f"{name}: {made}"
-    watch, *_ = job.tracker._watches.values()
+    watch, *_ = job.tracker._trackers.values()
     for tensor in [each for each in watch.tensors().values() if each.is_floating_point()]:
         through_data(tensor, 77)
         job.train().save()

@@ -23,7 +23,7 @@ from torchrec.modules import mc_modules
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingCollection
 
 from torchdelta.errors import PlanMismatchError
-from torchdelta.storage.plan_store import PlanStore
+from torchdelta.plans.store import PlanStore
 from torchdelta.torchrec import plan, stored_name
 
 ROOT = Path(__file__).parents[2]

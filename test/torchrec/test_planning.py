@@ -13,7 +13,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
 from test.torchrec.test_plan_context import limit, model, name_of
 from torchdelta.errors import PeerFailedError, PlanFileError, PlanMismatchError, SyncTimeoutError
-from torchdelta.storage.plan_store import PlanStore
+from torchdelta.plans.store import PlanStore
 from torchdelta.torchrec import plan, plan_from_json, plan_to_json, planning, stored_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -203,7 +203,7 @@ def test_dirty_rows_behave_as_sets(rows, operations):
         taken = dirty.take(str(reader))
         assert taken.tolist() == sorted(sets[str(reader)])
         if len(ids) % 2:
-            dirty.put_back(str(reader), taken)
+            dirty.roll_back(str(reader), taken)
         else:
             sets[str(reader)] = set()
 

@@ -12,7 +12,7 @@ from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.storage.tensors import laid_out_as
 from torchdelta.tables.optimizers import with_wrapped
 from torchdelta.tables.placement import is_dtensor, local_part
-from torchdelta.tracking.stamps import GradientStamp
+from torchdelta.tracking.versions import GradientVersion
 
 # A gradient that is spent but still set. It comes back as zeros, because after
 # `zero_grad(set_to_none=False)` an optimizer steps a parameter that it would skip with None.
@@ -22,7 +22,7 @@ _SPENT_DENSE, _SPENT_SPARSE = "dense", "sparse"
 class Gradients:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._stepping = optimizers, with_wrapped(optimizers)
-        self._applied: dict[int, GradientStamp] = {}
+        self._applied: dict[int, GradientVersion] = {}
         listen_to_optimizers(self)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -32,7 +32,7 @@ class Gradients:
         if optimizer in self._stepping:
             for parameter in parameters_of(optimizer):
                 if parameter.grad is not None:
-                    self._applied[id(parameter)] = GradientStamp.of(parameter.grad)
+                    self._applied[id(parameter)] = GradientVersion.of(parameter.grad)
 
     def any_pending(self) -> bool:
         return any(map(self._is_pending, self._parameters()))

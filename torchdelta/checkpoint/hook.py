@@ -13,10 +13,6 @@ import torch
 
 from torchdelta import interrupts
 from torchdelta.arguments import optional_step
-from torchdelta.capture.hook import VersionHook
-from torchdelta.capture.inventory import Inventory
-from torchdelta.capture.loading import ModelLoad, refuse_misfit
-from torchdelta.capture.recorder import CHECKPOINT, Recorder
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
@@ -26,6 +22,10 @@ from torchdelta.errors import CheckpointError, Preempted
 from torchdelta.pipeline import Boundary, Stage, controller_of, rng
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.pipeline.position import Phase, Position
+from torchdelta.snapshot.engine import CHECKPOINT, Recorder
+from torchdelta.snapshot.hook import VersionHook
+from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
+from torchdelta.snapshot.state import FlatState
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog
@@ -149,7 +149,7 @@ class DeltaCheckpointing(VersionHook):
                 controller_of(batches).load(position, batches.source)
             elif restore.is_same_size:
                 rng.apply(restore.state["position"]["rng"])
-            self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.route)
+            self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.plan)
             self._forget_first_rows()
             restored, self._overdue = restore.chain.manifest.step, False
             self._stored(restored if batches else None)
@@ -210,7 +210,7 @@ class DeltaCheckpointing(VersionHook):
     ) -> Restore | None:
         """Finds the version and checks it. `undo` gets what takes back any reshaping."""
         log, team, tracker = SearchedLog(self._recorder.log), meeting.team, self._tracker
-        inventory = partial(Inventory, tracker.model, tracker.optimizers, for_serving=False)
+        flatten = partial(FlatState, tracker.model, tracker.optimizers, for_serving=False)
 
         def prepare(number: int) -> Restore:
             undo.close()  # That was for a version which is given up.
@@ -221,7 +221,7 @@ class DeltaCheckpointing(VersionHook):
                 faults = ["it is a published model, with no optimizer or position"]
                 refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
             with chain.distrusted():
-                model = ModelLoad.reshaping(chain, inventory, self._recorder.buffers, undo)
+                model = ModelLoad.reshaping(chain, flatten, self._recorder.buffers, undo)
                 return Restore(chain, model, self._extras.objects, is_same_size=is_same_size)
 
         return choose(meeting, log, step, prepare, fallback=fallback)

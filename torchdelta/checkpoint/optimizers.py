@@ -16,10 +16,10 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
-from torchdelta.capture.inventory import PLANNED, Inventory, settings_of
-from torchdelta.capture.loading import name_faults
 from torchdelta.errors import describe
 from torchdelta.optimizer_steps import parameters_of
+from torchdelta.snapshot.loading import name_faults
+from torchdelta.snapshot.state import PLANNED, FlatState, settings_of
 from torchdelta.storage.tensors import Spec, laid_out_as
 from torchdelta.tables import RowTable
 from torchdelta.tables.optimizers import (
@@ -42,7 +42,7 @@ class OptimizerLoad:
     """
 
     def __init__(
-        self, state: Mapping[str, Any], moments: Mapping[str, torch.Tensor], live: Inventory
+        self, state: Mapping[str, Any], moments: Mapping[str, torch.Tensor], live: FlatState
     ) -> None:
         self._live, self._stored = live, state["optimizers"]
         self._wrappers = state["wrappers"] or []

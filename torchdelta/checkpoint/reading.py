@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 
 from torchdelta.arguments import optional_step
-from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.choosing import choose
 from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
+from torchdelta.snapshot.stored import StoredModel
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
 from torchdelta.storage.manifest import Manifest

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 
 import torch
 
-from torchdelta.capture.inventory import PLAN, Entry, Inventory
-from torchdelta.capture.loading import ModelLoad, refuse_misfit
 from torchdelta.checkpoint.optimizers import OptimizerLoad
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.position import Position
+from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
+from torchdelta.snapshot.state import PLAN, FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.manifest import Piece, is_of_model
+from torchdelta.storage.manifest import ChunkMetadata, is_of_model
 from torchdelta.storage.tensors import Spec
 from torchdelta.tables.optimizers import is_partitioned, local_optimizer
 
@@ -31,7 +31,7 @@ class Restore:
     def __init__(
         self, chain: Chain, model: ModelLoad, extras: Iterable[str], *, is_same_size: bool
     ) -> None:
-        self._model, live = model, model.inventory
+        self._model, live = model, model.flat
         self.chain, self._tables, self.is_same_size = chain, live.tables, is_same_size
         namesakes = {n.partition("/")[2]: e for n, e in live.entries.items() if not is_of_model(n)}
         self._moments = {
@@ -70,7 +70,7 @@ class Restore:
         for name, table in self._tables.items():
             table.load_hidden_state(None if name in self._model.relaid else hidden.get(name))
 
-    def _keep_own_partition(self, live: Inventory, handles: dict[str, torch.Tensor]) -> set[str]:
+    def _keep_own_partition(self, live: FlatState, handles: dict[str, torch.Tensor]) -> set[str]:
         """Leaves each partitioned optimizer this rank's state. Returns the other ranks' tensors."""
         others: set[str] = set()
         pairs = zip(live.optimizers, self.state["optimizers"], strict=False)
@@ -91,7 +91,9 @@ class Restore:
         return others
 
 
-def _moment(name: str, spec: Spec, live: Inventory, namesakes: dict[str, Entry]) -> Entry:
+def _moment(
+    name: str, spec: Spec, live: FlatState, namesakes: dict[str, TensorEntry]
+) -> TensorEntry:
     """Where an optimizer's tensor goes: in place if it exists, so that no second copy is made."""
     own_name = name.partition("/")[2]
     entry = live.entries.get(name) or namesakes.get(own_name)
@@ -100,7 +102,7 @@ def _moment(name: str, spec: Spec, live: Inventory, namesakes: dict[str, Entry])
     return live.moment_like(own_name.rpartition("/")[0], spec)
 
 
-def _is_needed(targets: dict[str, Entry], piece: Piece) -> bool:
+def _is_needed(targets: dict[str, TensorEntry], piece: ChunkMetadata) -> bool:
     entry = targets.get(piece.tensor)
     if entry and entry.records and (own := entry.records.share) and piece.share:
         return own == piece.share or own[1] != piece.share[1]

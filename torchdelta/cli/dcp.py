@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-from torchdelta.capture.stored import Tensors
+from torchdelta.snapshot.stored import Tensors
 from torchdelta.storage.blocks import row_blocks
 from torchdelta.storage.tensors import Spec, blank
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchdelta.capture.stored import StoredModel
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli.options import add_log_arguments, open_log, whole
 from torchdelta.cli.terminal import print_json, print_table, progress_bars
+from torchdelta.snapshot.stored import StoredModel
 from torchdelta.storage.blocks import blocks_of, read_block, row_blocks
 from torchdelta.storage.manifest import MODEL
 from torchdelta.storage.tensors import Spec, is_storable

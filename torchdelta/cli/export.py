@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from torchdelta.capture.stored import StoredModel, Tensors
 from torchdelta.checkpoint.reading import open_version
 from torchdelta.cli.options import add_log_arguments, local_path, open_log
 from torchdelta.cli.terminal import print_json, progress_bars, size
 from torchdelta.errors import TorchDeltaError
+from torchdelta.snapshot.stored import StoredModel, Tensors
 from torchdelta.storage.tensors import serialize_blocks
 
 

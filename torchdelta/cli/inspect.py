@@ -6,12 +6,12 @@ import argparse
 from collections import Counter
 from typing import Any
 
-from torchdelta.capture.recorder import PUBLISH
 from torchdelta.checkpoint.reading import open_manifest
 from torchdelta.cli import ls
 from torchdelta.cli.chart import chart_file, draw_chart
 from torchdelta.cli.options import add_log_arguments, open_log
 from torchdelta.cli.terminal import count, print_json, print_table, size
+from torchdelta.snapshot.engine import PUBLISH
 from torchdelta.storage.manifest import Manifest
 from torchdelta.storage.tensors import Spec, dtype_name
 

@@ -8,8 +8,8 @@ from typing import Any
 from torchdelta.cli.options import add_storage_options
 from torchdelta.cli.terminal import print_json
 from torchdelta.errors import PlanFileError, TorchDeltaError
-from torchdelta.storage.differences import differences
-from torchdelta.storage.plan_store import PlanStore
+from torchdelta.plans.differences import differences
+from torchdelta.plans.store import PlanStore
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from torchdelta import interrupts
-from torchdelta.capture.hook import VersionHook
 from torchdelta.pipeline import Boundary
 from torchdelta.publish.recorder import PublishRecorder
+from torchdelta.snapshot.hook import VersionHook
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.tensors import dtype_name

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Mapping
 
 from torchdelta.arrays import Ints
-from torchdelta.capture.comparing import rows_unlike
-from torchdelta.capture.growth import Growth, Tip
-from torchdelta.capture.inventory import Entry, Inventory
-from torchdelta.capture.recorder import PUBLISH, Recorder
 from torchdelta.errors import CheckpointError, Damaged
 from torchdelta.pipeline.meeting import Meeting
+from torchdelta.snapshot.comparing import rows_unlike
+from torchdelta.snapshot.engine import PUBLISH, Recorder
+from torchdelta.snapshot.growth import Growth, Tip
+from torchdelta.snapshot.state import FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.codecs import can_encode
 from torchdelta.storage.log import VersionLog
@@ -39,7 +39,7 @@ class PublishRecorder(Recorder):
         self._compared: set[str] = set()
         self._was_in_doubt = False  # Whether the last version, too, had rows that nobody knew.
 
-    def _codec(self, name: str, entry: Entry) -> str | None:
+    def _codec(self, name: str, entry: TensorEntry) -> str | None:
         return self._table_codec if entry.tables and can_encode(entry.spec) else None
 
     def _join(self, newest: int) -> int | None:
@@ -57,12 +57,12 @@ class PublishRecorder(Recorder):
             self.tip, self._inherited = Tip(Manifest.from_json(stored), Growth()), number
         return number
 
-    def _patches(self, inventory: Inventory, rows: Mapping[str, Ints]) -> dict[str, Ints]:
+    def _patches(self, live: FlatState, rows: Mapping[str, Ints]) -> dict[str, Ints]:
         is_inherited = self.tip is not None and self.tip.manifest.number == self._inherited
-        return {} if is_inherited else super()._patches(inventory, rows)
+        return {} if is_inherited else super()._patches(live, rows)
 
     def _complete(
-        self, meeting: Meeting, entries: Mapping[str, Entry], rows: dict[str, Ints]
+        self, meeting: Meeting, entries: Mapping[str, TensorEntry], rows: dict[str, Ints]
     ) -> dict[str, Ints]:
         if self.tip is None:
             return rows
@@ -82,7 +82,7 @@ class PublishRecorder(Recorder):
             return {}
         assert chain is not None
         if is_inherited:
-            growth = meeting.on_hub(lambda: Growth.of(chain.route))
+            growth = meeting.on_hub(lambda: Growth.of(chain.plan))
             self.tip = Tip(self.tip.manifest, Growth(*growth))
         found = rows_unlike(meeting, chain, {name: entries[name] for name in unknown})
         self._compared |= {n for n in found if 2 * len(found[n]) > entries[n].spec.shape[0]}

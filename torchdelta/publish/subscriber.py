@@ -16,12 +16,12 @@ from torch.nn.parameter import is_lazy
 
 from torchdelta import interrupts
 from torchdelta.arguments import is_number, timeout_seconds
-from torchdelta.capture.inventory import Inventory
-from torchdelta.capture.loading import ModelLoad
-from torchdelta.capture.module_state import BuiltBuffers
 from torchdelta.errors import CheckpointError, Damaged, Misfit, TorchDeltaError, Unusable, describe
-from torchdelta.publish.gate import Gate
-from torchdelta.storage.arena import Arena
+from torchdelta.publish.rwlock import RWLock
+from torchdelta.snapshot.loading import ModelLoad
+from torchdelta.snapshot.modules import BuiltBuffers
+from torchdelta.snapshot.state import FlatState
+from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog
@@ -53,8 +53,8 @@ class Subscriber:
         self._served: Manifest | None = None
         self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
         self._is_torn = False
-        self._arena, self._buffers = Arena(), BuiltBuffers(model)
-        self._gate, self._polling, self._closed = Gate(), threading.Lock(), threading.Event()
+        self._buffer, self._buffers = StagingBuffer(), BuiltBuffers(model)
+        self._lock, self._polling, self._closed = RWLock(), threading.Lock(), threading.Event()
         self._follower: threading.Thread | None = None
 
     @property
@@ -86,7 +86,7 @@ class Subscriber:
 
         A damaged version is logged and not applied. One of another model raises CheckpointError.
         """
-        if self._gate.is_reading:
+        if self._lock.is_reading:
             raise TorchDeltaError(
                 "`poll()` inside `read()` would wait for itself. Call it outside."
             )
@@ -123,7 +123,7 @@ class Subscriber:
         seconds = timeout_seconds("timeout", timeout) if timeout else 0.0
         if self._served is None:
             self._await_first(seconds)
-        with self._gate.reading():
+        with self._lock.reading():
             if self._is_torn:
                 raise CheckpointError(
                     "an update was interrupted. Call `poll()` to repair the model."
@@ -134,7 +134,7 @@ class Subscriber:
         """Stops following, after any update under way. The model stays as it is."""
         follower, self._follower = self._follower, None
         self._closed.set()
-        if follower is not None and not self._gate.is_reading:
+        if follower is not None and not self._lock.is_reading:
             follower.join(_CLOSE_SECONDS)
             if follower.is_alive():
                 raise CheckpointError(f"a read from {self._log} hangs. Check the store.")
@@ -230,17 +230,17 @@ class Subscriber:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
-            inventory, load = partial(Inventory, self._model, None, for_serving=True), None
+            flatten, load = partial(FlatState, self._model, None, for_serving=True), None
             with chain.distrusted(), suppress(Misfit):
-                load = ModelLoad(chain, inventory())
-            if chain.route.is_short_cut:
-                chain.decode_ahead(self._arena, _DECODED_AHEAD_BYTES)
+                load = ModelLoad(chain, flatten())
+            if chain.plan.is_short_cut:
+                chain.decode_ahead(self._buffer, _DECODED_AHEAD_BYTES)
             # Tensors made in inference mode can be written only in it, and it is set by thread.
             parameters = (each for each in self._model.parameters() if not is_lazy(each))
             is_frozen = any(each.is_inference() for each in parameters)
-            with torch.inference_mode(is_frozen), self._gate.writing():
+            with torch.inference_mode(is_frozen), self._lock.writing():
                 with ExitStack() as undo, chain.distrusted():
-                    load = load or ModelLoad.reshaping(chain, inventory, self._buffers, undo)
+                    load = load or ModelLoad.reshaping(chain, flatten, self._buffers, undo)
                     load.try_out(undo)
                     undo.pop_all()
                 try:

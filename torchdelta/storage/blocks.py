@@ -10,9 +10,9 @@ import torch
 
 from torchdelta.arrays import no_ints
 from torchdelta.storage.chain import GREATEST_ID, LEAST_ID, Chain
+from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.codecs import Parts
-from torchdelta.storage.layers import Layer
-from torchdelta.storage.manifest import Piece
+from torchdelta.storage.manifest import ChunkMetadata
 from torchdelta.storage.tensors import Spec, blank
 
 BLOCK_BYTES = 32 << 20
@@ -32,7 +32,7 @@ def blocks_of(chain: Chain, name: str, *others: Chain) -> Iterator[tuple[int, in
     if name not in chain.manifest.keyed:
         return row_blocks(spec)
     chains, rows = (chain, *others), BLOCK_BYTES // (8 + spec.shape[1] * spec.dtype.itemsize)
-    count = sum(p.tensor == name for c in chains for f in c.route.files for p in f.pieces) or 1
+    count = sum(p.tensor == name for c in chains for f in c.plan.files for p in f.pieces) or 1
     # Between `count` marks there are at most twice `count` strides of ids.
     stride = max(1, rows // (2 * count))
     marks = [
@@ -58,23 +58,23 @@ def read_block(chain: Chain, name: str, start: int, stop: int) -> tuple[torch.Te
     return torch.arange(start, stop, device="cpu"), block
 
 
-def merged_block(chain: Chain, name: str, start: int, stop: int) -> Iterator[Layer]:
+def merged_block(chain: Chain, name: str, start: int, stop: int) -> Iterator[Chunk]:
     """One of `blocks_of` as it is stored, since encoding it again could change it."""
     (dtype, shape), codec = chain.specs[name], chain.manifest.codec(name)
     if name in chain.manifest.keyed:
         ids, parts = _newest_records(chain, name, start, stop)
-        yield Layer(Piece(name, (0, 0), (len(ids), *shape[1:]), "ids"), ids, parts, codec)
+        yield Chunk(ChunkMetadata(name, (0, 0), (len(ids), *shape[1:]), "ids"), ids, parts, codec)
     elif name not in chain.manifest.codecs:
         _, block = read_block(chain, name, start, stop)
-        piece = Piece(name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape))
-        yield Layer(piece, None, {"": block}, codec)
+        piece = ChunkMetadata(name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape))
+        yield Chunk(piece, None, {"": block}, codec)
     else:
         # Shards of a row's columns were encoded apart, so they stay apart.
-        pieces = (p for file in chain.route.files for p in file.pieces if p.tensor == name)
+        pieces = (p for file in chain.plan.files for p in file.pieces if p.tensor == name)
         for left, right in itertools.pairwise(sorted({shape[1], *(p.offset[1] for p in pieces)})):
-            piece = Piece(name, (start, left), (stop - start, right - left))
+            piece = ChunkMetadata(name, (start, left), (stop - start, right - left))
             layout = codec.layout(Spec(dtype, piece.shape))
-            strip = Layer(piece, None, {s: blank(spec) for s, spec in layout.items()}, codec)
+            strip = Chunk(piece, None, {s: blank(spec) for s, spec in layout.items()}, codec)
             for layer in chain.layers(name, start, stop):
                 layer.copy_encoded_into(strip)
             yield strip

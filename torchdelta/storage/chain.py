@@ -13,14 +13,14 @@ from torchdelta import interrupts
 from torchdelta._compat import drop_write_flag
 from torchdelta.errors import TorchDeltaError, describe
 from torchdelta.storage import json_text, tagged
-from torchdelta.storage.arena import Arena
+from torchdelta.storage.buffers import StagingBuffer
+from torchdelta.storage.chunks import Chunk, fits
 from torchdelta.storage.codecs import LOSSLESS
 from torchdelta.storage.directory import check_limit
-from torchdelta.storage.layers import Layer, fits
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import Manifest, Piece
+from torchdelta.storage.manifest import ChunkMetadata, Manifest
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
-from torchdelta.storage.route import Route, VersionKey
+from torchdelta.storage.read_plan import ReadPlan, VersionKey
 from torchdelta.storage.tensors import Shard, Spec, raw_bytes
 
 STATE_ENTRY = "state"
@@ -63,20 +63,20 @@ class Chain:
     ) -> None:
         self.log, self.manifest = log, manifest
         self.specs = {name: spec for name, spec in manifest.tensors.items() if wanted(name)}
-        self.route = Route(log, manifest, self.specs, since)
-        log.refuse_damaged(self.route.files)
+        self.plan = ReadPlan(log, manifest, self.specs, since)
+        log.refuse_damaged(self.plan.files)
         self._rank, self._own = rank, self._state_file(rank)
-        self._held: list[list[Layer] | None] = []
+        self._held: list[list[Chunk] | None] = []
         self._id_spans: dict[tuple[int, str], tuple[int, int]] = {}
         self._is_pinned = pinned or not log.directory.is_local
         if checked:
             self.check()
 
-    def check(self, needs: Callable[[Piece], bool] | None = None) -> None:
+    def check(self, needs: Callable[[ChunkMetadata], bool] | None = None) -> None:
         """Reads the files through. One with no piece that `needs` selects is left out."""
         if needs:
-            self.route.files = [file for file in self.route.files if any(map(needs, file.pieces))]
-        files = self.route.files
+            self.plan.files = [file for file in self.plan.files if any(map(needs, file.pieces))]
+        files = self.plan.files
         threads = threads_to_copy(sum(file.nbytes for file in files))
         self._held = in_parallel(self._checked_layers, range(len(files)), threads)
 
@@ -105,32 +105,32 @@ class Chain:
             raise
         except Exception as error:
             cause = describe(error).partition("\n")[0]
-            raise self.route.damaged(f"its state is malformed ({cause:.200}){outcome}") from error
+            raise self.plan.damaged(f"its state is malformed ({cause:.200}){outcome}") from error
 
-    def decode_ahead(self, arena: Arena, most_bytes: int) -> None:
-        """Decodes into `arena`, so that `fill` only copies and reads no file, unless it is much."""
-        pieces = [piece for file in self.route.files for piece in file.pieces]
+    def decode_ahead(self, buffer: StagingBuffer, most_bytes: int) -> None:
+        """Decodes into `buffer`, unless it is much, so that `fill` copies and reads no file."""
+        pieces = [piece for file in self.plan.files for piece in file.pieces]
         nbytes = sum(Spec(self.specs[piece.tensor].dtype, piece.shape).nbytes for piece in pieces)
         if nbytes > most_bytes:
             return
-        arena.reset(nbytes, len(pieces))
+        buffer.reset(nbytes, len(pieces))
         for layers in filter(None, self._held):
             for index, (piece, ids, parts, codec) in enumerate(layers):
                 rows = codec.decode(parts, self.specs[piece.tensor].dtype)
-                rows = arena.allocate(rows.shape, rows.dtype).copy_(rows)
+                rows = buffer.allocate(rows.shape, rows.dtype).copy_(rows)
                 ids = None if ids is None else ids.clone()
-                layers[index] = Layer(piece, ids, {"": rows}, LOSSLESS)
+                layers[index] = Chunk(piece, ids, {"": rows}, LOSSLESS)
 
     @torch.no_grad()
     def fill(self, targets: Mapping[str, Sequence[Shard]], sinks: Mapping[str, Sink]) -> None:
         """Copies the stored values in, and lets go of each file once it is read."""
-        for name in sinks.keys() & self.route.replaced:
+        for name in sinks.keys() & self.plan.replaced:
             sinks[name].clear()
         tensors = [shard.tensor for shards in targets.values() for shard in shards]
         on_cpu = all(tensor.is_cpu for tensor in tensors)
         for tensor in tensors:
             drop_write_flag(tensor)
-        for index, file in enumerate(self.route.files):
+        for index, file in enumerate(self.plan.files):
             layers, threads = self._open(index), threads_to_copy(file.nbytes if on_cpu else 0)
             runs = [run for layer in layers for run in layer.split(threads)]
             in_parallel(partial(_copy, targets), runs, threads)
@@ -150,9 +150,9 @@ class Chain:
 
     def layers(
         self, name: str, start: int = LEAST_ID, stop: int = GREATEST_ID + 1
-    ) -> Iterator[Layer]:
+    ) -> Iterator[Chunk]:
         """Oldest first, from the files that may have some of those rows."""
-        for index, file in enumerate(self.route.files):
+        for index, file in enumerate(self.plan.files):
             spans = (self._span(index, piece) for piece in file.pieces if piece.tensor == name)
             if any(first < stop and start <= last for first, last in spans):
                 yield from (layer for layer in self._open(index) if layer.piece.tensor == name)
@@ -160,44 +160,44 @@ class Chain:
     def _state_file(self, rank: int | None) -> dict[str, torch.Tensor]:
         files = [file for file in self.manifest.files if file.state_of == rank]
         if not files:
-            raise self.route.damaged(f"it has no state for rank {rank}")
+            raise self.plan.damaged(f"it has no state for rank {rank}")
         return self.log.load(files[0])
 
-    def _pour(self, layer: Layer, sink: Sink) -> None:
+    def _pour(self, layer: Chunk, sink: Sink) -> None:
         assert layer.ids is not None
         dtype = self.specs[layer.piece.tensor].dtype
         for start in range(0, len(layer.ids), _WRITTEN_AT_ONCE):
             some = slice(start, start + _WRITTEN_AT_ONCE)
             sink.write(layer.ids[some], layer.codec.decode(layer.rows(some), dtype))
 
-    def _checked_layers(self, index: int) -> list[Layer] | None:
+    def _checked_layers(self, index: int) -> list[Chunk] | None:
         interrupts.check()  # Reading a model through takes long, and changes nothing.
-        file = self.route.files[index]
+        file = self.plan.files[index]
         entries = self.log.load(file)
         for piece in file.pieces:
             if not fits(piece, entries, self.manifest):
-                raise self.route.damaged(f"{file.path} does not fit {piece.tensor}")
+                raise self.plan.damaged(f"{file.path} does not fit {piece.tensor}")
             if piece.ids and len(ids := entries[piece.ids]):
                 self._id_spans[index, piece.ids] = int(ids[0]), int(ids[-1])
         if not self._is_pinned:
             return None
         if self.log.directory.is_local and file.nbytes > _REMAPPED_FROM_BYTES:
             entries = self.log.load(file, check=False)  # Lets go of the pages that were read.
-        return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
+        return [Chunk.of(piece, entries, self.manifest) for piece in file.pieces]
 
-    def _span(self, index: int, piece: Piece) -> tuple[int, int]:
+    def _span(self, index: int, piece: ChunkMetadata) -> tuple[int, int]:
         if piece.ids:
             return self._id_spans.get((index, piece.ids), (0, 0))
         return (piece.offset[0], piece.offset[0] + piece.shape[0] - 1) if piece.shape else (0, 0)
 
-    def _open(self, index: int) -> list[Layer]:
+    def _open(self, index: int) -> list[Chunk]:
         if (held := self._held[index]) is not None:
             return held
-        file = self.route.files[index]
+        file = self.plan.files[index]
         entries = self.log.load(file, check=False)
-        return [Layer.of(piece, entries, self.manifest) for piece in file.pieces]
+        return [Chunk.of(piece, entries, self.manifest) for piece in file.pieces]
 
 
-def _copy(targets: Mapping[str, Sequence[Shard]], layer: Layer) -> None:
+def _copy(targets: Mapping[str, Sequence[Shard]], layer: Chunk) -> None:
     for shard in targets.get(layer.piece.tensor, ()):
         layer.copy_into(*shard)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchdelta.errors import Damaged, Unreachable
 from torchdelta.storage.blocks import blocks_of, merged_block
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.layers import Layer
+from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.log import COMPACT, VersionLog, manifest_name, readable
 from torchdelta.storage.manifest import File, Manifest
 
@@ -66,7 +66,7 @@ def compact(log: VersionLog, manifest: Manifest, progress: Callable[[int], None]
     return written
 
 
-def _merged_layers(log: VersionLog, manifest: Manifest) -> Iterator[Layer]:
+def _merged_layers(log: VersionLog, manifest: Manifest) -> Iterator[Chunk]:
     chain = Chain(log, manifest, wanted=lambda name: name not in manifest.whole, pinned=False)
     for name in chain.specs:
         for block in blocks_of(chain, name):

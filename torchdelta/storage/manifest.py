@@ -30,7 +30,7 @@ def is_of_model(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ChunkMetadata:
     """Part of a shared tensor: the block at `offset`, or the rows that the entry `ids` lists.
 
     So that a rank can pass over what is not its own, a shard's patch gives the `span` of its ids,
@@ -61,7 +61,7 @@ class Piece:
         return all(begin < start + size and start < end for (begin, end), start, size in block)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Piece:
+    def from_json(cls, data: dict[str, Any]) -> ChunkMetadata:
         place = _counts(data["offset"]), _counts(data["shape"])
         names = _maybe(data, "ids"), _maybe(data, "entry")
         return cls(_text(data["tensor"]), *place, *names, _pair(data, "span"), _pair(data, "share"))
@@ -77,7 +77,7 @@ class File:
     path: str
     nbytes: int
     checksum: str
-    pieces: tuple[Piece, ...] = ()
+    pieces: tuple[ChunkMetadata, ...] = ()
     state_of: int | None = None
     inherited: bool | None = None
 
@@ -88,7 +88,7 @@ class File:
     def from_json(cls, data: dict[str, Any]) -> File:
         if not _INSIDE_LOG.fullmatch(data["path"]):
             raise ValueError(f"it names {data['path']!r:.200}, which is outside the log")
-        pieces = tuple(map(Piece.from_json, data["pieces"]))
+        pieces = tuple(map(ChunkMetadata.from_json, data["pieces"]))
         if len({piece.key for piece in pieces}) < len(pieces):
             raise ValueError(f"it has an entry of {data['path']} twice")
         nbytes, checksum = _count(data["nbytes"]), _text(data["checksum"])

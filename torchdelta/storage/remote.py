@@ -19,7 +19,7 @@ from torchdelta.errors import Unreachable, describe
 from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size
 from torchdelta.storage.mapping import map_tensors
 from torchdelta.storage.parallel import in_parallel
-from torchdelta.storage.retries import patiently
+from torchdelta.storage.retries import retry
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class RemoteDirectory(Directory):
         return [info.get(key) for key in ("size", "mtime", "created", "ETag", "etag")]
 
     def modified(self, name: str) -> float:
-        written = self._patiently("find", name, lambda: self._fs.modified(self._key(name)))
+        written = self._retry("find", name, lambda: self._fs.modified(self._key(name)))
         return float(written.timestamp())
 
     def read(self, name: str, limit: int) -> bytes:
@@ -142,7 +142,7 @@ class RemoteDirectory(Directory):
         try:
             # Access may be to the prefix alone. Only a bucket that exists refuses.
             with suppress(PermissionError):
-                patiently(look_up, f"find the bucket {bucket!r}", self._retry_seconds)
+                retry(look_up, f"find the bucket {bucket!r}", self._retry_seconds)
         except FileNotFoundError:
             raise Unreachable(
                 f"cannot list {self.root}: the bucket {bucket!r} does not exist. Check its name "
@@ -186,7 +186,7 @@ class RemoteDirectory(Directory):
             timeout = REQUEST_SECONDS + nbytes / 1e6
             return sync(fs.loop, getattr(fs, f"_{method}"), key, *args, timeout=timeout, **options)
 
-        return self._patiently(verb, name, once)
+        return self._retry(verb, name, once)
 
-    def _patiently(self, verb: str, name: str, work: Callable[[], T]) -> T:
-        return patiently(work, f"{verb} {self.path(name)}", self._retry_seconds)
+    def _retry(self, verb: str, name: str, work: Callable[[], T]) -> T:
+        return retry(work, f"{verb} {self.path(name)}", self._retry_seconds)

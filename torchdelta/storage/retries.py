@@ -29,7 +29,7 @@ _PASSING_STATUSES = {408, 409, 429, 500, *range(502, 600)}
 _PASSING_CODES = ("Throttl", "SlowDown", "RequestTimeout")  # Some come with status 400.
 
 
-def patiently(work: Callable[[], T], what: str, seconds: float) -> T:
+def retry(work: Callable[[], T], what: str, seconds: float) -> T:
     """Raises Unreachable if `work` still fails after `seconds`, and any lasting error at once."""
     began, nap = time.monotonic(), _FIRST_NAP
     while True:

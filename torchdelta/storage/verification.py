@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torchdelta.errors import Damaged, Unusable
+from torchdelta.storage.chunks import fits
 from torchdelta.storage.cover import not_covered
-from torchdelta.storage.layers import fits
 from torchdelta.storage.log import VersionLog, manifest_name
 from torchdelta.storage.manifest import File, Manifest
 

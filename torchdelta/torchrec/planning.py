@@ -25,8 +25,8 @@ from torchdelta.errors import (
     describe,
     name_ranks,
 )
+from torchdelta.plans.store import PlanStore
 from torchdelta.storage.directory import PathLike
-from torchdelta.storage.plan_store import PlanStore
 from torchdelta.torchrec.plan_context import context_of
 from torchdelta.torchrec.plan_fit import check_fit, shards_of
 from torchdelta.torchrec.plan_inputs import Inputs, checked_inputs

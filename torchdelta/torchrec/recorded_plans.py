@@ -13,8 +13,8 @@ from torch import nn
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
-from torchdelta.capture.inventory import PLAN
 from torchdelta.checkpoint.reading import open_version
+from torchdelta.snapshot.state import PLAN
 from torchdelta.storage.blocks import read_block
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions

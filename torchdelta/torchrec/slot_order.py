@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from torchdelta.tables.base import OnChange
-from torchdelta.tracking.stamps import Stamp
+from torchdelta.tracking.versions import TensorVersion
 from torchdelta.writes import announced_writes
 
 RAW_IDS, SLOTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping"
@@ -77,5 +77,5 @@ class SlotOrder:
         slots = buffers[SLOTS] - self._mapper._output_global_offset
         return {name: torch.empty_like(b).index_copy_(0, slots, b) for name, b in buffers.items()}
 
-    def _versions(self) -> list[Stamp]:
-        return [Stamp.of(getattr(self._mapper, name)) for name in self._names]
+    def _versions(self) -> list[TensorVersion]:
+        return [TensorVersion.of(getattr(self._mapper, name)) for name in self._names]

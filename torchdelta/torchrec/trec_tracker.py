@@ -16,8 +16,8 @@ from torchdelta.torchrec.kernels import rows_hit
 from torchdelta.torchrec.tables import ShardedAdapter
 from torchdelta.tracking import DeltaTracker
 from torchdelta.tracking.listeners import WeakHook
-from torchdelta.tracking.row_watch import RowWatch
-from torchdelta.tracking.watch import Watch
+from torchdelta.tracking.row_tracker import RowTracker
+from torchdelta.tracking.table_tracker import TableTracker
 
 
 class TrecTracker(DeltaTracker):
@@ -26,7 +26,7 @@ class TrecTracker(DeltaTracker):
     A sharded table of which it would miss rows is written whole, with a warning.
 
     Args:
-        tracker: The ModelDeltaTrackerTrec that watches `model`.
+        tracker: The ModelDeltaTrackerTrec that trackers `model`.
         model: The DistributedModelParallel.
         optimizer: As for DeltaTracker, like `consumers` and `audit`.
     """
@@ -59,23 +59,23 @@ class TrecTracker(DeltaTracker):
         tracker.store.append = append_and_tell
 
     def step(self) -> None:
-        for watch in self._watches.values():
-            if isinstance(watch, _ReportedWatch):
-                watch.latest = None
+        for tracked in self._trackers.values():
+            if isinstance(tracked, _ReportedTracker):
+                tracked.latest = None
 
-    def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
+    def _new_tracker(self, name: str, table: Table, *, shared: bool) -> TableTracker:
         if isinstance(table, ShardedAdapter):
-            return _ReportedWatch(name, table, self._working, self._trec)
-        return super()._new_watch(name, table, shared=shared)
+            return _ReportedTracker(name, table, self._working, self._trec)
+        return super()._new_tracker(name, table, shared=shared)
 
     def _on_record(self, fqn: str, ids: torch.Tensor) -> None:
-        for watch in self._watches.values():
-            if isinstance(watch, _ReportedWatch) and watch.fqn == fqn and watch.table.rows:
-                watch.latest = rows_hit(ids.to("cpu", torch.int64).numpy(), watch.table.rows)
-                watch.mark(watch.latest)
+        for tracked in self._trackers.values():
+            if isinstance(tracked, _ReportedTracker) and tracked.fqn == fqn and tracked.table.rows:
+                tracked.latest = rows_hit(ids.to("cpu", torch.int64).numpy(), tracked.table.rows)
+                tracked.mark(tracked.latest)
 
 
-class _ReportedWatch(RowWatch):
+class _ReportedTracker(RowTracker):
     """`latest` has the rows of the last lookup, until the step is known to be over."""
 
     table: ShardedAdapter
@@ -93,7 +93,7 @@ class _ReportedWatch(RowWatch):
     def take(self, consumer: str) -> Ints | None:
         ids = super().take(consumer)
         if self.latest is not None:  # Their backward may be still to come.
-            self.dirty.put_back(consumer, self.latest)
+            self.dirty.roll_back(consumer, self.latest)
         return ids
 
     def _on_change(self, rows: Ints) -> None:

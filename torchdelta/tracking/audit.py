@@ -11,7 +11,7 @@ from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.errors import TrackingError
 from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.bits import differing_rows
-from torchdelta.tracking.watch import Watch
+from torchdelta.tracking.table_tracker import TableTracker
 
 _CONSUMER = HOOK_CONSUMERS + "audit"
 
@@ -19,13 +19,13 @@ _CONSUMER = HOOK_CONSUMERS + "audit"
 class Audit:
     """One table's copy. It is a consumer of its own, so one copy serves all the others."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
-        watch.register(_CONSUMER, keep_values=False)
+    def __init__(self, tracked: TableTracker) -> None:
+        self._tracker = tracked
+        tracked.register(_CONSUMER, keep_values=False)
         self._copy = self._snapshot()
 
     def check(self) -> None:
-        marked = self._watch.take(_CONSUMER)
+        marked = self._tracker.take(_CONSUMER)
         (old_ids, earlier), self._copy = self._copy, self._snapshot()
         if marked is None:
             return
@@ -36,13 +36,13 @@ class Audit:
             changed.append(both[differing_rows(now[key][places], earlier[key][old_places])])
         missed = np.setdiff1d(sorted_unique(changed), marked, assume_unique=True)
         if len(missed):
-            self._watch.declare(missed)  # A caller that goes on loses nothing.
+            self._tracker.declare(missed)  # A caller that goes on loses nothing.
             raise TrackingError(
-                f"{len(missed):,} rows of table {self._watch.name!r} changed without being marked, "
-                f"starting with {missed[:5].tolist()}. Give `tracker.mark` every row that was "
-                "edited, or leave the call out."
+                f"{len(missed):,} rows of table {self._tracker.name!r} changed without being "
+                f"marked, starting with {missed[:5].tolist()}. Give `tracker.mark` every row that "
+                "was edited, or leave the call out."
             )
 
     def _snapshot(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
-        ids, tensors = self._watch.contents()
+        ids, tensors = self._tracker.contents()
         return ids, {key: tensor.detach().clone() for key, tensor in tensors.items()}

@@ -75,7 +75,7 @@ class ModelDeltaTracker(ABC):
         return {name: rows.ids for name, rows in self.get_unique(consumer).items()}
 
     def clear(self, consumer: str = "default") -> None:
-        """Starts a new window for the consumer."""
+        """Empties the consumer's dirty set."""
         self.commit(self.take(consumer))
 
     @abstractmethod

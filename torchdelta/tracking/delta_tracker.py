@@ -25,10 +25,10 @@ from torchdelta.tracking.base import (
     UniqueRows,
 )
 from torchdelta.tracking.batch_ids import TableNames, as_ids
-from torchdelta.tracking.record_watch import RecordWatch
-from torchdelta.tracking.row_watch import RowWatch
-from torchdelta.tracking.stamps import overlapping
-from torchdelta.tracking.watch import Watch
+from torchdelta.tracking.record_tracker import RecordTracker
+from torchdelta.tracking.row_tracker import RowTracker
+from torchdelta.tracking.table_tracker import TableTracker
+from torchdelta.tracking.versions import overlapping
 
 logger = logging.getLogger("torchdelta")
 
@@ -44,7 +44,7 @@ class DeltaTracker(ModelDeltaTracker):
         optimizer: One or a list. These are what a checkpoint stores.
         ids: Maps a batch to `{table: ids}` or a KeyedJaggedTensor, which are marked and checked
             as it is handed over. Optional, since the tracker also sees lookups and gradients.
-        mode: With EMBEDDING, `get_unique` also gives each row's first value in the window.
+        mode: With EMBEDDING, `get_unique` also gives each row's value from before it changed.
         consumers: Names under which to read the dirty rows, each at its own pace.
         audit: Keep a full copy of the tables, and raise TrackingError from `take` for a row that
             changed without being marked.
@@ -70,7 +70,7 @@ class DeltaTracker(ModelDeltaTracker):
         self.model, self.optimizers = model, _optimizer_list(optimizer)
         self._working = with_wrapped(working_optimizers(model, self.optimizers))
         self._ids_of, self._mode = ids, mode
-        self._watches: dict[str, Watch] = {}
+        self._trackers: dict[str, TableTracker] = {}
         self._audits: dict[str, Audit] | None = {} if audit else None
         self._consumers: list[str] = []
         self._follow_tables()
@@ -85,11 +85,11 @@ class DeltaTracker(ModelDeltaTracker):
             return
         named = self._names.ids_by_table(self._ids_of(batch))
         for name, ids in [(name, self._batch_ids(name, ids)) for name, ids in named]:
-            if not self._watches[name].table.takes_raw_ids:  # Only its lookup finds the rows.
-                self._watches[name].declare(ids)
+            if not self._trackers[name].table.takes_raw_ids:  # Only its lookup finds the rows.
+                self._trackers[name].declare(ids)
 
     def prefetch(self, batch: Any) -> None:
-        stored = {n: w.table for n, w in self._watches.items() if isinstance(w.table, RecordTable)}
+        stored = {n: t.table for n, t in self._trackers.items() if isinstance(t.table, RecordTable)}
         if stored and self._ids_of is not None:
             for name, ids in self._names.ids_by_table(self._ids_of(batch)):
                 if name in stored:
@@ -106,12 +106,12 @@ class DeltaTracker(ModelDeltaTracker):
         edits = [(name, None if ids is None else self._rows(name, ids)) for name in meant]
         with interrupts.deferred():
             for name, rows in edits:
-                self._watch(name).declare_edited(rows)
+                self._tracker(name).declare_edited(rows)
 
     def restored(self) -> None:
         self._follow_tables()
-        for watch in self._watches.values():
-            watch.declare_edited(None)
+        for tracked in self._trackers.values():
+            tracked.declare_edited(None)
 
     def step(self) -> None:
         """Has nothing to do: rows are marked when an optimizer updates them."""
@@ -121,23 +121,23 @@ class DeltaTracker(ModelDeltaTracker):
             return
         (consumer,) = _consumer_names([consumer])
         self._consumers.append(consumer)
-        for watch in self._watches.values():
-            self._register(watch, consumer)
+        for tracked in self._trackers.values():
+            self._register(tracked, consumer)
 
     def release(self, consumer: str) -> Callable[[], None]:
         self._catch_up(consumer)
         delta = self._take(consumer)
-        marks = {watch: watch.marks for watch in self._watches.values()}
+        marks = {tracked: tracked.marks for tracked in self._trackers.values()}
         self._consumers.remove(consumer)
-        for watch in marks:
-            watch.unregister(consumer)
+        for tracked in marks:
+            tracked.unregister(consumer)
 
         def bring_back() -> None:
             self.register(consumer)
             self.abort(delta)
-            for watch in self._watches.values():
-                if watch.marks != marks.get(watch):
-                    watch.put_back(consumer, None, None)
+            for tracked in self._trackers.values():
+                if tracked.marks != marks.get(tracked):
+                    tracked.roll_back(consumer, None, None)
 
         return bring_back
 
@@ -148,7 +148,8 @@ class DeltaTracker(ModelDeltaTracker):
     def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
         self._catch_up(consumer)
         return {
-            name: torch.from_numpy(watch.read(consumer)) for name, watch in self._watches.items()
+            name: torch.from_numpy(tracked.read(consumer))
+            for name, tracked in self._trackers.items()
         }
 
     def take(self, consumer: str) -> Delta:
@@ -161,63 +162,65 @@ class DeltaTracker(ModelDeltaTracker):
         """Has nothing to release: the delta owns its rows."""
 
     def abort(self, delta: Delta) -> None:
-        for name in delta.ids.keys() & self._watches.keys():
+        for name in delta.ids.keys() & self._trackers.keys():
             taken = delta.ids[name]
             ids = None if taken is None else taken.numpy()
-            self._watches[name].put_back(delta.consumer, ids, delta.states.get(name))
+            self._trackers[name].roll_back(delta.consumer, ids, delta.states.get(name))
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for watch, group in self._stepped_by(optimizer):
-            watch.before_step(optimizer, group)
+        for tracked, group in self._stepped_by(optimizer):
+            tracked.before_step(optimizer, group)
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
-        for watch, _ in self._stepped_by(optimizer):
-            watch.after_step(optimizer)
+        for tracked, _ in self._stepped_by(optimizer):
+            tracked.after_step(optimizer)
 
     def _take(self, consumer: str) -> Delta:
-        compared = frozenset(name for name, watch in self._watches.items() if watch.keeps_hashes)
+        compared = frozenset(
+            name for name, tracked in self._trackers.items() if tracked.keeps_hashes
+        )
         delta = Delta(consumer, {}, self._first_values(consumer), compared)
-        for name, watch in self._watches.items():
-            ids = watch.take(consumer)
+        for name, tracked in self._trackers.items():
+            ids = tracked.take(consumer)
             delta.ids[name] = None if ids is None else torch.from_numpy(ids)
         return delta
 
-    def _register(self, watch: Watch, consumer: str) -> None:
+    def _register(self, tracked: TableTracker, consumer: str) -> None:
         keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
-        watch.register(consumer, keep_values=keeps)
+        tracked.register(consumer, keep_values=keeps)
 
     def _follow_tables(self) -> None:
         """A module that has replaced another, or is new, is dirty all over for every consumer."""
-        tables, earlier, watches = find_tables(self.model), self._watches, {}
+        tables, earlier, trackers = find_tables(self.model), self._trackers, {}
         self._names = TableNames(tables)
         readers = Counter(map(_weight_id, tables.values()))
         for name, table in tables.items():
             if name in earlier and earlier[name].table.module is table.module:
-                watches[name] = earlier[name]
+                trackers[name] = earlier[name]
                 continue
-            watch = self._new_watch(name, table, shared=readers[_weight_id(table)] > 1)
+            tracked = self._new_tracker(name, table, shared=readers[_weight_id(table)] > 1)
             for consumer in self._consumers:
-                self._register(watch, consumer)
-            watch.declare(None)
-            watches[name] = watch
+                self._register(tracked, consumer)
+            tracked.declare(None)
+            trackers[name] = tracked
             if self._audits is not None:
-                self._audits[name] = Audit(watch)
-        self._watches = watches  # At once, since the fetching thread reads it.
+                self._audits[name] = Audit(tracked)
+        self._trackers = trackers  # At once, since the fetching thread reads it.
 
-    def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
+    def _new_tracker(self, name: str, table: Table, *, shared: bool) -> TableTracker:
         if isinstance(table, RowTable):
-            return RowWatch(name, table, self._working, shared=shared)
+            return RowTracker(name, table, self._working, shared=shared)
         assert isinstance(table, RecordTable)
-        return RecordWatch(name, table)
+        return RecordTracker(name, table)
 
-    def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[RowWatch, dict[str, Any]]]:
+    def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[RowTracker, dict[str, Any]]]:
         if is_wrapper(optimizer):
             return
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        for watch in self._watches.values():
-            if isinstance(watch, RowWatch) and not watch.table.is_fused:  # noqa: SIM102
-                if group := groups.get(id(watch.table.weight)):
-                    yield watch, group
+        for tracked in self._trackers.values():
+            if isinstance(tracked, RowTracker) and not tracked.table.is_fused:  # noqa: SIM102
+                if group := groups.get(id(tracked.table.weight)):
+                    yield tracked, group
 
     def _catch_up(self, consumer: str) -> None:
         if consumer not in self._consumers:
@@ -228,30 +231,30 @@ class DeltaTracker(ModelDeltaTracker):
             )
         with interrupts.deferred():
             self._follow_tables()
-            tables = [w.table for w in self._watches.values() if isinstance(w, RowWatch)]
+            tables = [t.table for t in self._trackers.values() if isinstance(t, RowTracker)]
             stepped = [p for each in self._working for p in parameters_of(each)]
             # An update of one of two such parameters would pass for an update of the other.
             tied = overlapping([*stepped, *(table.weight for table in tables)])
-            for watch in self._watches.values():
-                if isinstance(watch, RowWatch) and id(watch.table.weight) in tied:
-                    watch.outside.doubt()
-                watch.notice_outside_writes()
+            for tracked in self._trackers.values():
+                if isinstance(tracked, RowTracker) and id(tracked.table.weight) in tied:
+                    tracked.outside.doubt()
+                tracked.notice_outside_writes()
 
     def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:
-        found = {name: watch.first_values(consumer) for name, watch in self._watches.items()}
+        found = {name: tracked.first_values(consumer) for name, tracked in self._trackers.items()}
         return {name: values for name, values in found.items() if values is not None}
 
-    def _watch(self, table: str) -> Watch:
-        if table not in self._watches:
+    def _tracker(self, table: str) -> TableTracker:
+        if table not in self._trackers:
             self._follow_tables()
-        if table not in self._watches:
+        if table not in self._trackers:
             raise ValueError(
-                f"The model has no table {table!r}. Its tables: {list(self._watches)}."
+                f"The model has no table {table!r}. Its tables: {list(self._trackers)}."
             )
-        return self._watches[table]
+        return self._trackers[table]
 
     def _batch_ids(self, table: str, given: Any) -> Ints:
-        is_raw = self._watch(table).table.takes_raw_ids
+        is_raw = self._tracker(table).table.takes_raw_ids
         return as_ids(table, given) if is_raw else self._checked(table, given)
 
     def _rows(self, table: str, given: Any) -> Ints:
@@ -259,10 +262,10 @@ class DeltaTracker(ModelDeltaTracker):
         return self._checked(table, given)
 
     def _checked(self, table: str, given: Any) -> Ints:
-        watch, ids = self._watch(table), as_ids(table, given)
-        if watch.stray(ids):
+        tracked, ids = self._tracker(table), as_ids(table, given)
+        if tracked.stray(ids):
             self._follow_tables()  # A larger one may have replaced it.
-            if fault := self._watch(table).stray(ids):
+            if fault := self._tracker(table).stray(ids):
                 raise ValueError(f"{fault} Pass the ids that it looks up, or enlarge it.")
         return ids
 

@@ -18,7 +18,7 @@ _REMEMBERED_BYTES = 1 << 20
 
 
 @dataclass
-class _Window:
+class _DirtySet:
     """What one consumer has not seen: the ids `listed` and, if `is_mapped`, those with its bit."""
 
     plane: NDArray[np.uint8]
@@ -39,45 +39,45 @@ class DirtyRows:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self._id_type = np.uint32 if rows <= 1 << 32 else np.int64  # Which sorts twice as fast.
-        self._windows: dict[str, _Window] = {}
+        self._sets: dict[str, _DirtySet] = {}
         self._free_bits: list[tuple[NDArray[np.uint8], np.uint8]] = []
 
     def register(self, consumer: str) -> None:
         if not self._free_bits:
             plane = np.zeros(self.rows, np.uint8)
             self._free_bits = [(plane, np.uint8(1 << place)) for place in range(8)]
-        self._windows[consumer] = _Window(*self._free_bits.pop())
+        self._sets[consumer] = _DirtySet(*self._free_bits.pop())
 
     def unregister(self, consumer: str) -> None:
-        window = self._windows.pop(consumer)
-        self._free_bits.append((window.plane, window.bit))
-        if window.is_mapped:
-            window.plane &= ~window.bit
+        dirty = self._sets.pop(consumer)
+        self._free_bits.append((dirty.plane, dirty.bit))
+        if dirty.is_mapped:
+            dirty.plane &= ~dirty.bit
 
     def resized(self, rows: int) -> DirtyRows:
         """A clean map of another size, for the same consumers."""
         resized = DirtyRows(rows)
-        for consumer in self._windows:
+        for consumer in self._sets:
             resized.register(consumer)
         return resized
 
     def mark(self, ids: Ints | None) -> None:
         """Marks rows, or all for None, for every consumer."""
         marked = self._packed(ids)
-        for window in self._windows.values():
-            self._add(window, marked)
+        for dirty in self._sets.values():
+            self._add(dirty, marked)
 
-    def put_back(self, consumer: str, ids: Ints | None) -> None:
-        self._add(self._windows[consumer], self._packed(ids))
+    def roll_back(self, consumer: str, ids: Ints | None) -> None:
+        self._add(self._sets[consumer], self._packed(ids))
 
     def read(self, consumer: str) -> Ints | None:
         """The consumer's dirty ids, sorted, or None for all rows."""
-        window = self._windows[consumer]
-        if window.everything:
+        dirty = self._sets[consumer]
+        if dirty.everything:
             return None
-        ids = self._listed(window)
-        if window.is_mapped:
-            marked = (window.plane & window.bit) != 0
+        ids = self._listed(dirty)
+        if dirty.is_mapped:
+            marked = (dirty.plane & dirty.bit) != 0
         elif len(ids) > self.rows * _SORTED_SHARE:
             marked = np.zeros(self.rows, np.bool_)
         else:
@@ -86,33 +86,33 @@ class DirtyRows:
         return _places(marked)
 
     def take(self, consumer: str) -> Ints | None:
-        ids, window = self.read(consumer), self._windows[consumer]
-        if window.is_mapped:
-            window.plane &= ~window.bit
-        self._windows[consumer] = _Window(window.plane, window.bit)
+        ids, dirty = self.read(consumer), self._sets[consumer]
+        if dirty.is_mapped:
+            dirty.plane &= ~dirty.bit
+        self._sets[consumer] = _DirtySet(dirty.plane, dirty.bit)
         return ids
 
     def _packed(self, ids: Ints | None) -> bytes | None:
         """As bytes, which compare fast, and which the caller cannot change."""
         return None if ids is None else ids.astype(self._id_type).tobytes()
 
-    def _add(self, window: _Window, ids: bytes | None) -> None:
+    def _add(self, dirty: _DirtySet, ids: bytes | None) -> None:
         if ids is None:
-            window.everything, window.listed = True, []
+            dirty.everything, dirty.listed = True, []
         # A batch's ids mostly come three times: from the stage, the lookup and the gradient.
-        elif ids and not window.everything and ids != window.last:
-            window.listed.append(ids)
-            window.listed_bytes += len(ids) + _ENTRY_OVERHEAD
-            if window.listed_bytes > self.rows * _LISTED_BYTES_A_ROW:
-                self._move_to_map(window)
-            window.last = ids if len(ids) <= _REMEMBERED_BYTES else b""
+        elif ids and not dirty.everything and ids != dirty.last:
+            dirty.listed.append(ids)
+            dirty.listed_bytes += len(ids) + _ENTRY_OVERHEAD
+            if dirty.listed_bytes > self.rows * _LISTED_BYTES_A_ROW:
+                self._move_to_map(dirty)
+            dirty.last = ids if len(ids) <= _REMEMBERED_BYTES else b""
 
-    def _listed(self, window: _Window) -> NDArray[Any]:
-        return np.frombuffer(bytearray().join(window.listed), self._id_type)
+    def _listed(self, dirty: _DirtySet) -> NDArray[Any]:
+        return np.frombuffer(bytearray().join(dirty.listed), self._id_type)
 
-    def _move_to_map(self, window: _Window) -> None:
-        window.plane[self._listed(window).astype(np.intp)] |= window.bit
-        window.listed, window.listed_bytes, window.is_mapped = [], 0, True
+    def _move_to_map(self, dirty: _DirtySet) -> None:
+        dirty.plane[self._listed(dirty).astype(np.intp)] |= dirty.bit
+        dirty.listed, dirty.listed_bytes, dirty.is_mapped = [], 0, True
 
 
 def _places(marked: NDArray[np.bool_]) -> Ints:

@@ -1,4 +1,4 @@
-"""The value that each dirty row had when one consumer's window first met it."""
+"""The value that each dirty row had before it joined one consumer's dirty set."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class FirstValues:
         self._values: list[torch.Tensor] = []
 
     def record(self, weight: torch.Tensor, ids: Ints | None) -> None:
-        """Copies the rows that are new to the window; call it before they change."""
+        """Copies the rows that are new to the set; call it before they change."""
         fresh = np.flatnonzero(~self._known) if ids is None else ids[~self._known[ids]]
         if len(fresh):
             fresh = sorted_unique([fresh])
@@ -38,7 +38,7 @@ class FirstValues:
             self._known[ids] = False
         self._ids, self._values = [], []
 
-    def put_back(self, ids: Ints | None, values: torch.Tensor) -> None:
+    def roll_back(self, ids: Ints | None, values: torch.Tensor) -> None:
         ids = np.arange(len(values)) if ids is None else ids
         self._known[ids] = True
         # In front, because these are older than any recorded since.

@@ -11,7 +11,7 @@ from torchdelta.arrays import Ints
 from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.dirty import DirtyRows
 from torchdelta.tracking.row_hashes import RowHashes, Tensors
-from torchdelta.tracking.stamps import Stamp
+from torchdelta.tracking.versions import TensorVersion
 from torchdelta.writes import (
     Watched,
     WriteDetector,
@@ -23,7 +23,7 @@ _UNHASHED = HOOK_CONSUMERS + "hashes"  # The rows that have been marked since th
 
 
 class OutsideWrites:
-    """Stamps of the table's tensors show whether anything unknown may have written to them.
+    """Versions of the table's tensors show whether anything unknown may have written to them.
 
     The first time that it has, all rows count as changed, and hashes begin. From then on they tell
     which rows did. An edit before the table is in use is an initialisation, and begins none.
@@ -34,17 +34,17 @@ class OutsideWrites:
         self._hashes: RowHashes | None = None
         self._is_in_doubt = self._needs_hashes = False
         self._updating: Watched = []
-        self._stamps: dict[Any, Stamp] = {}
-        self._versions: dict[WriteDetector, int] = {}
-        self._stamp(tensors)
+        self._tensor_versions: dict[Any, TensorVersion] = {}
+        self._counters: dict[WriteDetector, int] = {}
+        self._read_versions(tensors)
 
     @property
     def keeps_hashes(self) -> bool:
         return self._hashes is not None
 
     def check(self, tensors: Tensors) -> None:
-        earlier = self._stamps
-        if self._stamp(tensors) != earlier:
+        earlier = self._tensor_versions
+        if self._read_versions(tensors) != earlier:
             self.doubt()
 
     def doubt(self) -> None:
@@ -60,24 +60,24 @@ class OutsideWrites:
         updated, self._updating = self._updating, []
         after_announced_writes(updated)
         for detector, tensor in updated:
-            self._versions[detector] = _version(tensor)
+            self._counters[detector] = _version(tensor)
 
     def adopt(self, tensors: Tensors) -> None:
         """Takes in those that an update has just made, which is no edit."""
-        earlier = self._stamps
-        self._stamps = self._stamp(tensors) | earlier
+        earlier = self._tensor_versions
+        self._tensor_versions = self._read_versions(tensors) | earlier
 
     def excuse_rows(self, tensors: Tensors) -> None:
         """Takes the latest write for the one that the user has declared, if it can be that."""
-        earlier, versions = self._stamps, self._versions
-        was_clean = all(stamp.is_current for stamp in earlier.values())
-        is_same_memory = _memory(self._stamp(tensors)) == _memory(earlier)
+        earlier, versions = self._tensor_versions, self._counters
+        was_clean = all(version.is_current for version in earlier.values())
+        is_same_memory = _memory(self._read_versions(tensors)) == _memory(earlier)
         # A version counter shows an edit in place, which need not have been declared.
-        if not (was_clean and is_same_memory and versions == self._versions):
+        if not (was_clean and is_same_memory and versions == self._counters):
             self.doubt()
 
     def excuse_all(self, tensors: Tensors) -> None:
-        self._stamp(tensors)
+        self._read_versions(tensors)
         self._is_in_doubt = self._needs_hashes = False
 
     def find(
@@ -92,7 +92,9 @@ class OutsideWrites:
 
         `rows` has the tensors by row. Without `compares`, as when every row moves, hashes end.
         """
-        is_exposed = not all(stamp.detector.is_armed for stamp in self._stamps.values())
+        is_exposed = not all(
+            version.detector.is_armed for version in self._tensor_versions.values()
+        )
         if compares and self._hashes and self._hashes.fits(rows):
             if self._is_in_doubt:
                 mark(self._hashes.update(rows, None))
@@ -111,16 +113,16 @@ class OutsideWrites:
                 dirty.register(_UNHASHED)
         self._is_in_doubt = self._needs_hashes = False
 
-    def _stamp(self, tensors: Tensors) -> dict[Any, Stamp]:
-        self._stamps = {key: Stamp.of(each) for key, each in tensors.items()}
-        self._versions = {
-            self._stamps[key].detector: _version(each) for key, each in tensors.items()
+    def _read_versions(self, tensors: Tensors) -> dict[Any, TensorVersion]:
+        self._tensor_versions = {key: TensorVersion.of(each) for key, each in tensors.items()}
+        self._counters = {
+            self._tensor_versions[key].detector: _version(each) for key, each in tensors.items()
         }
-        return self._stamps
+        return self._tensor_versions
 
 
-def _memory(stamps: dict[Any, Stamp]) -> dict[Any, Any]:
-    return {key: (stamp.detector, stamp.layout) for key, stamp in stamps.items()}
+def _memory(versions: dict[Any, TensorVersion]) -> dict[Any, Any]:
+    return {key: (version.detector, version.layout) for key, version in versions.items()}
 
 
 def _version(tensor: torch.Tensor) -> int:

@@ -11,44 +11,44 @@ from torchdelta.tables import SlotTable, Table
 from torchdelta.tracking.base import UniqueRows
 from torchdelta.tracking.batch_ids import as_ids
 from torchdelta.tracking.delta_tracker import DeltaTracker
-from torchdelta.tracking.slot_watch import RawIds, SlotWatch
-from torchdelta.tracking.watch import Watch
+from torchdelta.tracking.slot_tracker import RawIds, SlotTracker
+from torchdelta.tracking.table_tracker import TableTracker
 
 
 class RawIdTracker(DeltaTracker):
     """A DeltaTracker whose `get_unique_ids`, `get_unique` and `mark` use raw ids for ZCH tables.
 
-    An id that both came and went within a window is left out, so memory is bounded by the table.
+    An id that both came and went between two clears is left out, so memory is bounded by the table.
     """
 
     def get_raw_ids(self, consumer: str = "default") -> dict[str, RawIds]:
         """For each ZCH table: the ids seen, their slots, and the ids evicted. It clears nothing."""
         self._catch_up(consumer)
-        return {name: watch.raw_ids(consumer) for name, watch in self._slot_watches().items()}
+        return {name: tracked.raw_ids(consumer) for name, tracked in self._slot_trackers().items()}
 
     def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
         raw = {name: found.ids for name, found in self.get_raw_ids(consumer).items()}
         return super().get_unique_ids(consumer) | raw
 
     def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
-        """In EMBEDDING mode, an id that had no row when the window began has zeros."""
+        """In EMBEDDING mode, an id that had no row at the last clear has zeros."""
         found = super().get_unique(consumer)
-        for name, watch in self._slot_watches().items():
+        for name, tracked in self._slot_trackers().items():
             ids, by_slot = found[name]
             if by_slot is not None:
-                found[name] = UniqueRows(ids, watch.by_raw_id(consumer, ids.numpy(), by_slot))
+                found[name] = UniqueRows(ids, tracked.by_raw_id(consumer, ids.numpy(), by_slot))
         return found
 
     def _rows(self, table: str, given: Any) -> Ints:
-        if not isinstance(watch := self._watch(table), SlotWatch):
+        if not isinstance(tracked := self._tracker(table), SlotTracker):
             return super()._rows(table, given)
-        rows = watch.table.rows_of(torch.from_numpy(as_ids(table, given)))
-        return rows[rows >= 0].numpy() + watch.offset
+        rows = tracked.table.rows_of(torch.from_numpy(as_ids(table, given)))
+        return rows[rows >= 0].numpy() + tracked.offset
 
-    def _new_watch(self, name: str, table: Table, *, shared: bool) -> Watch:
+    def _new_tracker(self, name: str, table: Table, *, shared: bool) -> TableTracker:
         if isinstance(table, SlotTable):
-            return SlotWatch(name, table, self._working, shared=shared)
-        return super()._new_watch(name, table, shared=shared)
+            return SlotTracker(name, table, self._working, shared=shared)
+        return super()._new_tracker(name, table, shared=shared)
 
-    def _slot_watches(self) -> dict[str, SlotWatch]:
-        return {name: w for name, w in self._watches.items() if isinstance(w, SlotWatch)}
+    def _slot_trackers(self) -> dict[str, SlotTracker]:
+        return {name: t for name, t in self._trackers.items() if isinstance(t, SlotTracker)}

@@ -1,0 +1,289 @@
+"""Putting a version into a live model: every check first, and only then any change."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchdelta._compat import drop_write_flag, is_write_flag_set, lazy_clone
+from torchdelta.errors import Misfit, describe
+from torchdelta.snapshot.modules import (
+    EXTRA_STATE,
+    BuiltBuffers,
+    Modules,
+    can_copy_into,
+    live_state_dict,
+    replace_buffer,
+    reshape,
+    spec_of,
+    takes,
+)
+from torchdelta.snapshot.state import FlatState, TensorEntry
+from torchdelta.storage.chain import Chain
+from torchdelta.storage.layouts import COMPRESSED
+from torchdelta.storage.manifest import MODEL, is_of_model
+from torchdelta.storage.tensors import Shard, blank, is_dense
+from torchdelta.tables import SlotTable, plain_name
+from torchdelta.writes import can_copy_on_write
+
+
+class ModelLoad:
+    """Checks the live model against a version when it is built.
+
+    `relaid` names the tables that fit, although their layout is not what it was.
+    """
+
+    def __init__(self, chain: Chain, flat: FlatState) -> None:
+        self.flat, self._chain = flat, chain
+        self._modules, live = Modules(flat.model), flat.state["model"]
+        self._users_loaders = set(self._modules.users_loaders())
+        entries, stored = _entries_by_key(flat), _stored_shapes(chain)
+        self._sinks = {name: e.records for name, e in flat.entries.items() if e.records}
+        faults = [
+            *_layout_faults(stored["tables"], flat),
+            *name_faults("the model", stored["model"], live),
+            *_tensor_faults(stored["model"], live, entries).values(),
+            *self._tie_faults(live),
+            *name_faults("the model", chain.manifest.keyed, self._sinks),
+        ]
+        refuse_misfit(chain, faults, "Build the model as it was when that step was written.")
+        names = set(filter(is_of_model, chain.specs)) - chain.manifest.keyed
+        self.entries = {name: entries[name.removeprefix(MODEL)] for name in names}
+        handles = {name: entry.handle for name, entry in self.entries.items()}
+        self._state = chain.state(handles, "model")["model"]
+        # Those of them that differed between the ranks are in each rank's own state.
+        self._copies = [
+            (entries[key], self._state[key]) for key in flat.direct if MODEL + key not in names
+        ]
+        layouts = flat.state["tables"]
+        self.relaid = {name for name in layouts if stored["tables"].get(name) != layouts[name]}
+
+    @classmethod
+    def reshaping(
+        cls, chain: Chain, flatten: Callable[[], FlatState], built: BuiltBuffers, undo: ExitStack
+    ) -> ModelLoad:
+        """The same, after any tensors whose size the model does not know yet are given theirs.
+
+        That changes the model, and `undo` gets what puts it back.
+        """
+        live = flatten()
+        with suppress(Misfit):
+            return cls(chain, live)
+        stored, state, modules = _stored_shapes(chain), live.state["model"], Modules(live.model)
+        unlike = stored["model"].keys() ^ state.keys()
+        unlike |= _tensor_faults(stored["model"], state, _entries_by_key(live)).keys()
+        values = {key: stored["model"].get(key) for key in sorted(unlike - live.direct)}
+        extra = {key: value for key, value in stored["model"].items() if key.endswith(EXTRA_STATE)}
+        load = partial(_load_state_dict, modules, live)
+        if extra and values:  # A module may size its tensors from that.
+            earlier = {key: state[key] for key in extra.keys() & state.keys()}
+            undo.callback(load, _copy_but(set(), earlier))
+        resized = {*(stored["resized"] or ()), *built.resized()}
+        reshape(modules, values, resized, lambda sized: load({**extra, **sized}), undo)
+        return cls(chain, flatten())
+
+    def try_out(self, undo: ExitStack) -> None:
+        """Lets the modules' own loading code refuse now, while `undo` can still put all back."""
+        if not self._users_loaders:
+            return
+        live, common = self.flat.state["model"], {id(e.handle) for e in self.entries.values()}
+        undo.callback(self._load, _copy_but(common, live))
+        try:
+            self._load(_copy_but(common, self._state))  # A loader may keep what it is given.
+        except Exception as error:
+            fault = f"a module refused its saved state ({describe(error)})"
+            refuse_misfit(self._chain, [fault], "Build that module as it was.")
+
+    def apply(self, more: Mapping[str, tuple[Shard, ...]] | None = None) -> None:
+        """Fills the model's tensors and `more` in place, then loads the rest, such as buffers."""
+        targets = {name: entry.shards for name, entry in self.entries.items()}
+        indexed = {n: t for n, t in self.flat.tables.items() if isinstance(t, SlotTable)}
+        written = {
+            table: self._chain.rows_written(
+                {n for n, e in self.entries.items() if table in e.tables}
+            )
+            for table in indexed
+        }
+        # Asked for first, since it may flush a cache into the tensors.
+        wrapped = live_state_dict(self.flat.model)
+        self._chain.fill({**targets, **(more or {})}, self._sinks)
+        for entry, value in self._copies:
+            if entry.replicated and entry.handle is not value:
+                entry.handle.copy_(value)
+        self._load(self._state, wrapped)
+        for name, rows in written.items():
+            indexed[name].rows_loaded(rows)
+
+    @torch.no_grad()
+    def _load(self, values: Mapping[str, Any], wrapped: Any = None) -> None:
+        """Parameters are filled in place, so a loader is given the very tensors that it writes to.
+
+        The user's may clear one first. So it gets copies, or for a table only if it does write.
+        """
+        load = partial(_load_state_dict, self._modules, self.flat)
+        copies, lazy = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
+        for key, own in self._under_users_loaders():
+            filled = self._state[key]
+            is_table = self.entries[MODEL + key].tables and own.is_set_to(filled)
+            if is_table and can_copy_on_write(own):
+                lazy[key] = lazy_clone(own.data)
+            elif own.untyped_storage() is filled.untyped_storage():  # A loader may have moved it.
+                copies[key] = filled.clone()
+
+        def overwritten() -> dict[str, torch.Tensor]:
+            return {k: v for k, v in lazy.items() if not is_write_flag_set(self._state[k])}
+
+        try:
+            try:
+                load({**values, **copies}, wrapped)
+            except Exception:
+                if not overwritten():  # Otherwise it may only have minded the shared memory.
+                    raise
+            if tables := overwritten():
+                load({**values, **copies, **tables})
+        except BaseException:
+            for key, earlier in (copies | overwritten()).items():
+                self._state[key].copy_(earlier)
+            raise
+        for key in list(lazy):  # A replica has many threads, and no tracker to need the flag.
+            del lazy[key]
+            drop_write_flag(self._state[key])
+
+    def _under_users_loaders(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self.entries if self._users_loaders else ():
+            module, own_name = self._modules.owner(key := name.removeprefix(MODEL))
+            own = getattr(module, own_name, None)
+            is_exposed = not self._users_loaders.isdisjoint(self._modules.loaders(key))
+            if is_exposed and isinstance(own, nn.Parameter) and key not in self.flat.direct:
+                yield key, own
+
+    def _tie_faults(self, live: Mapping[str, Any]) -> Iterator[str]:
+        tied_to: dict[int, str] = {}
+        for key, value in live.items():
+            if MODEL + key in self._chain.specs and tied_to.setdefault(id(value), key) != key:
+                yield f"{key} is tied to {tied_to[id(value)]} only in the model"
+
+
+@torch.no_grad()
+def _load_state_dict(
+    modules: Modules, live: FlatState, values: Mapping[str, Any], wrapped: Any = None
+) -> None:
+    """Loads the model's own state dict, with `values` by plain key in place of what it has."""
+    model, unplaced = live.model, dict(values)
+    wrapped = live_state_dict(model) if wrapped is None else wrapped
+    taken_by: dict[int, Any] = {}  # One buffer may have two names, which had a tensor each.
+    for key, own in list(wrapped.items()):
+        plain = plain_name(model, key)
+        wrapped[key] = value = unplaced.pop(plain, own)
+        is_taken = taken_by.setdefault(id(own), value) is not value
+        if plain in live.direct or _assign(modules, plain, own, value, is_taken=is_taken):
+            del wrapped[key]
+    wrapped.update({modules.wrapped_key(key): value for key, value in unplaced.items()})
+    with ExitStack() as stack:
+        for table in live.tables.values():
+            stack.enter_context(table.already_loaded())
+        # For what is filled, this is a copy to itself: free. The names have been checked.
+        options = {"strict": False} if takes(model.load_state_dict, "strict") else {}
+        model.load_state_dict(wrapped, **options)
+
+
+def _assign(modules: Modules, key: str, own: Any, value: Any, *, is_taken: bool) -> bool:
+    """Puts a value in place that `load_state_dict` could not copy in. Returns whether it did."""
+    if not (torch.is_tensor(own) and torch.is_tensor(value)) or nn.parameter.is_lazy(own):
+        return False
+    if own.layout in COMPRESSED and own is not value:
+        own.resize_as_sparse_(value)  # Torch copies only between equal numbers of elements.
+    module, name = modules.owner(key)
+    if module is None or module._buffers.get(name) is not own:
+        return False
+    if can_copy_into(own) and not is_taken:
+        return False
+    replace_buffer(modules, key, value)
+    return True
+
+
+def _copy_but(left_out: set[int], state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the state, with its ties, and without the tensors of these `id`s."""
+    copies = {id(value): _copied(value) for value in state.values() if id(value) not in left_out}
+    return {key: copies[id(value)] for key, value in state.items() if id(value) in copies}
+
+
+def _copied(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return copy.deepcopy(value)
+    return value if nn.parameter.is_lazy(value) else value.detach().clone()
+
+
+def _stored_shapes(chain: Chain) -> dict[str, Any]:
+    shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
+    return chain.state(shapes, "model", "tables", "resized")
+
+
+def _entries_by_key(flat: FlatState) -> dict[str, TensorEntry]:
+    by_handle = {id(entry.handle): entry for entry in flat.entries.values()}
+    return {
+        key: by_handle.get(id(value)) or TensorEntry.of(value, {})
+        for key, value in flat.state["model"].items()
+        if id(value) in by_handle or (torch.is_tensor(value) and is_dense(value))
+    }
+
+
+def _tensor_faults(
+    stored: Mapping[str, Any], live: Mapping[str, Any], entries: Mapping[str, TensorEntry]
+) -> dict[str, str]:
+    """What does not fit, by key."""
+    faults = {}
+    for key, value in live.items():
+        if key not in stored or key.endswith(EXTRA_STATE) or not torch.is_tensor(value):
+            continue
+        shards = [shard.tensor for shard in entries[key].shards] if key in entries else [value]
+        if any(shard.is_meta for shard in shards):
+            faults[key] = f"{key} has no memory yet (call `to_empty`)"
+        elif not torch.is_tensor(stored[key]):
+            faults[key] = f"{key} is a tensor only in the model"
+        else:
+            then, now = _form(stored[key]), entries[key].spec if key in entries else _form(value)
+            if str(then) != str(now):
+                faults[key] = f"{key} is {then} in the version and {now} in the model"
+    return faults
+
+
+def _form(tensor: torch.Tensor) -> str:
+    if nn.parameter.is_lazy(tensor):
+        return "uninitialised"
+    layout = "" if tensor.layout is torch.strided else f" in {tensor.layout}"
+    return f"{spec_of(tensor) or 'nested'}{layout}"
+
+
+def _layout_faults(stored: Mapping[str, Any], live: FlatState) -> Iterator[str]:
+    for name in sorted(stored.keys() & live.tables.keys()):
+        for fault in live.tables[name].layout_faults(stored[name], for_serving=live.for_serving):
+            yield f"table {name!r} {fault}"
+
+
+def name_faults(owner: str, stored: Iterable[str], live: Iterable[str]) -> Iterable[str]:
+    stored, live = set(stored), set(live)
+    if stored - live:
+        yield f"{owner} lacks {_some(stored - live)}"
+    if live - stored:
+        yield f"the version lacks {_some(live - stored)}"
+
+
+def refuse_misfit(chain: Chain, faults: list[str], cure: str) -> None:
+    if faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise Misfit(
+            f"step {chain.manifest.step:,} in {chain.log} does not fit: {'; '.join(faults[:5])}"
+            f"{more}. Nothing was changed. {cure}"
+        )
+
+
+def _some(names: set[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(sorted(names)[:5]) + more

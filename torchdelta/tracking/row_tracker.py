@@ -1,0 +1,280 @@
+"""The tracker of a table whose rows are a parameter's: all that can change them, as it happens."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.optim import Optimizer
+
+from torchdelta.arrays import Ints, all_below
+from torchdelta.tables import RowTable
+from torchdelta.tables.base import Handles
+from torchdelta.tables.optimizers import state_of
+from torchdelta.tracking.dirty import DirtyRows
+from torchdelta.tracking.first_values import FirstValues
+from torchdelta.tracking.listeners import WeakHook
+from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
+from torchdelta.tracking.outside_writes import OutsideWrites
+from torchdelta.tracking.table_tracker import TableTracker
+from torchdelta.writes import WriteDetector
+
+logger = logging.getLogger("torchdelta")
+
+
+class RowTracker(TableTracker):
+    """Marks a table's rows from its lookups and its gradients, and from what `outside` finds.
+
+    Under DDP a gradient holds every rank's rows by the time of the step, and a row marked then is
+    marked with its update, however early it was looked up.
+    """
+
+    table: RowTable
+
+    def __init__(
+        self, name: str, table: RowTable, optimizers: Sequence[Optimizer], *, shared: bool
+    ) -> None:
+        super().__init__(name, table)
+        self.dirty = DirtyRows(table.rows)
+        self._first_values: dict[str, FirstValues] = {}
+        self._optimizers = optimizers
+        self._shared = shared  # Another table looks the same weight up.
+        self._weight = table.weight
+        self.outside = OutsideWrites(self.tensors())
+        self._state_size: int | None = None  # Of its optimizer's state, before the last step.
+        self._moves_all_over = self._warned = False
+        self._looked_up: NDArray[np.bool_] | None = None
+        self._used_elsewhere = False
+        self._trainer = threading.main_thread()
+        self._gradient_hook = Handles()
+        self._handles.append(self._gradient_hook)
+        self._before_hook = WeakHook(self._before_lookup)
+        self._after_hook = WeakHook(self._after_lookup)
+        module = table.module
+        self._handles.append(module.register_forward_pre_hook(self._before_hook, with_kwargs=True))
+        if table.lookup_writes:
+            self._handles.append(module.register_forward_hook(self._after_hook, prepend=True))
+
+    @property
+    def keeps_hashes(self) -> bool:  # type: ignore[override]
+        return self.outside.keeps_hashes
+
+    def register(self, consumer: str, *, keep_values: bool) -> None:
+        self.notice_outside_writes()
+        self.dirty.register(consumer)
+        if keep_values:
+            self._first_values[consumer] = FirstValues(self.dirty.rows)
+
+    def unregister(self, consumer: str) -> None:
+        self.dirty.unregister(consumer)
+        self._first_values.pop(consumer, None)
+
+    @property
+    def offset(self) -> int:
+        """The number of this rank's first row. Within this class, rows count from there."""
+        span = self.table.span
+        return span.first_row if span else 0
+
+    def declare(self, ids: Ints | None) -> None:
+        if ids is not None and self.table.is_sharded:
+            ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.rows)]
+            ids = ids - self.offset
+        self.mark(ids)
+
+    def declare_edited(self, ids: Ints | None) -> None:
+        self.table.refresh()
+        (self.outside.excuse_all if ids is None else self.outside.excuse_rows)(self.tensors())
+        self.declare(ids)
+
+    def stray(self, ids: Ints) -> str | None:
+        rows = span.all_rows if (span := self.table.span) else self.table.rows
+        if all_below(ids, rows):
+            return None
+        first = ids[(ids < 0) | (ids >= rows)][0]
+        return f"Id {first} is out of range for table {self.name!r}, which has {rows:,} rows."
+
+    def read(self, consumer: str) -> Ints:
+        ids = self.dirty.read(consumer)
+        ids = np.arange(self.dirty.rows) if ids is None else ids
+        return ids + self.offset if self.offset else ids
+
+    def first_values(self, consumer: str) -> torch.Tensor | None:
+        kept = self._first_values.get(consumer)
+        return None if kept is None else kept.read(self.table.by_row(self.table.weight))
+
+    def take(self, consumer: str) -> Ints | None:
+        if consumer in self._first_values:
+            self._first_values[consumer].clear()
+        ids, self.outside.is_in_use = self.dirty.take(consumer), True
+        return ids + self.offset if ids is not None and self.offset else ids
+
+    def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
+        ids = None if ids is None else ids - self.offset
+        self.dirty.roll_back(consumer, ids)
+        if values is not None:
+            self._first_values[consumer].roll_back(ids, values)
+
+    def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
+        by_row = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
+        return np.arange(self.table.rows) + self.offset, by_row
+
+    def tensors(self) -> dict[Any, torch.Tensor]:
+        """The weight, and the optimizers' state that has a row for each of its rows."""
+        weight = self.table.weight
+        found: dict[Any, torch.Tensor] = {**self.table.row_tensors()}
+        if updater := self.table.updater:
+            return found | updater.moments()
+        for index, optimizer in enumerate(self._optimizers):
+            for key, value in state_of(optimizer, weight).items():
+                if self.table.has_rows(value):
+                    found[index, key] = value
+        return found
+
+    def mark(self, ids: Ints | None) -> None:
+        if (rows := self.table.rows) != self.dirty.rows:
+            self.dirty, ids = self.dirty.resized(rows), None
+            self._first_values = {name: FirstValues(rows) for name in self._first_values}
+            self._looked_up = None
+        for first_values in self._first_values.values():
+            first_values.record(self.table.by_row(self.table.weight), ids)
+        self.marks += ids is None or len(ids) > 0
+        self.dirty.mark(ids)
+
+    def mark_all(self, reason: str) -> None:
+        self.mark(None)
+        self._moves_all_over = True
+        if not self._warned:
+            self._warned = True
+            logger.warning("Table %r is written whole in every version: %s", self.name, reason)
+
+    def notice_outside_writes(self) -> None:
+        self.table.refresh()
+        self._check_tensors()
+        if self.table.rows != self.dirty.rows:
+            self.mark(None)  # Which makes a map of the new size.
+        rows = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
+        self.outside.find(rows, self.dirty, self.mark, compares=not self._moves_all_over)
+
+    def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        weight = self.table.weight
+        if not self.outside.is_in_use or weight is not self._weight:
+            self._start_use()
+        state = state_of(optimizer, weight)
+        self.outside.before_update([weight, *filter(self.table.has_rows, state.values())])
+        if self._state_size is None:
+            WriteDetector.of(weight).learn_holders(weight)
+        self._state_size = len(state)
+        reason = self._why_whole(optimizer, group)
+        self._moves_all_over = reason is not None
+        if reason:
+            self.mark_all(reason)
+        elif (gradient := weight.grad) is not None:
+            self.mark(rows_with_gradient(self.table.by_row(gradient)))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self.outside.after_update()
+        if len(state_of(optimizer, self._weight)) != self._state_size:
+            self.outside.adopt(self.tensors())
+        self._looked_up, self._used_elsewhere = None, False
+
+    def _on_change(self, rows: Ints) -> None:
+        if not self.outside.is_in_use:
+            self._start_use()
+        if (updater := self.table.updater) and updater.moves_every_row:
+            self.mark_all("its fused optimizer averages all rows. Use one that does not.")
+        self.mark(rows)
+
+    def _start_use(self) -> None:
+        self._check_tensors()
+        self.outside.is_in_use = True
+
+    def _check_tensors(self) -> None:
+        if self.table.weight is not self._weight:
+            self._weight = self.table.weight
+            self._gradient_hook.remove()
+            self._gradient_hook.clear()
+        self.outside.check(self.tensors())
+
+    def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
+        if not any(optimizer is given for given in self._optimizers):
+            return (
+                f"the tracker was not given its optimizer, a {type(optimizer).__name__}. "
+                "Pass it as `optimizer`."
+            )
+        if self._used_elsewhere:
+            return (
+                "its weight is used outside its lookup, as in a tied output layer or a penalty in "
+                "the loss. To keep deltas small, use only the rows that the table returns."
+            )
+        return why_every_row_moves(optimizer, group, self.table.weight.grad)
+
+    def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        table, weight = self.table, self.table.weight
+        if table.lookup_writes:
+            self.outside.before_update([])  # In case the last lookup raised.
+        trains = weight.requires_grad and torch.is_grad_enabled()
+        # `functional_call` puts another tensor in the weight's place for a moment.
+        if weight is not self._weight or not (trains or table.lookup_writes):
+            return
+        if trains and (thread := threading.current_thread()) is not self._trainer:
+            self._change_trainer(thread)
+        found = table.looked_up(args, kwargs)
+        ids = None if found is None else _readable(found)
+        if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
+            return
+        if table.lookup_writes and not self._shared and self._encloses_lookup():
+            self.outside.before_update([weight])
+        self.mark(ids)
+        if trains and not self._shared:
+            self._expect_gradient(weight, ids)
+
+    def _change_trainer(self, thread: threading.Thread) -> None:
+        """Threads that train side by side may also update by hand, which nothing announces."""
+        earlier, self._trainer = self._trainer, thread
+        if earlier.is_alive() and earlier is not threading.main_thread():
+            for tensor in self.tensors().values():
+                WriteDetector.of(tensor).give_up(tensor)
+
+    def _after_lookup(self, *_: Any) -> None:
+        self.outside.after_update()
+
+    def _encloses_lookup(self) -> bool:
+        """Whether no other hook runs between ours, which could change the ids or the weight."""
+        module = self.table.module
+        before = itertools.dropwhile(_is_ours, reversed(module._forward_pre_hooks.values()))
+        after = itertools.dropwhile(_is_ours, module._forward_hooks.values())
+        return self._before_hook not in before and self._after_hook not in after
+
+    def _expect_gradient(self, weight: torch.Tensor, ids: Ints) -> None:
+        if not self._gradient_hook:
+            self._gradient_hook.append(weight.register_hook(WeakHook(self._check_gradient)))
+        if not self.table.sparse:
+            if self._looked_up is None:
+                self._looked_up = np.zeros(len(weight), np.bool_)
+            self._looked_up[ids] = True
+
+    def _check_gradient(self, gradient: torch.Tensor | None) -> None:
+        """Sees this rank's own gradient, which lookups alone should explain."""
+        if gradient is None or gradient.is_sparse or self._used_elsewhere:
+            return
+        if self._looked_up is not None:
+            self._used_elsewhere = not self._looked_up[rows_with_gradient(gradient)].all()
+        else:
+            self._used_elsewhere = self.table.sparse
+
+
+def _is_ours(hook: object) -> bool:
+    return isinstance(hook, WeakHook)
+
+
+def _readable(ids: torch.Tensor) -> Ints | None:
+    try:
+        return ids.detach().cpu().numpy().astype(np.int64, copy=False).ravel()
+    except (RuntimeError, TypeError):
+        return None  # Under vmap, or while exporting, a tensor has no values.

@@ -1,0 +1,74 @@
+"""What DeltaTracker needs of the tracker of one table, whatever its kind."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from torchdelta.arrays import Ints
+from torchdelta.tables import Table
+from torchdelta.tables.base import Handles
+from torchdelta.tracking.listeners import WeakHook
+
+
+class TableTracker(ABC):
+    """Rows go by their number in the whole table, or by raw id if they have none.
+
+    `marks` grows whenever rows are marked.
+    """
+
+    keeps_hashes = False
+
+    def __init__(self, name: str, table: Table) -> None:
+        self.name, self.table = name, table
+        self.marks = 0
+        self._handles = Handles()
+        weakref.finalize(self, self._handles.remove)
+        self._handles.append(table.on_change(WeakHook(self._on_change)))
+
+    @abstractmethod
+    def register(self, consumer: str, *, keep_values: bool) -> None: ...
+
+    @abstractmethod
+    def unregister(self, consumer: str) -> None: ...
+
+    @abstractmethod
+    def declare(self, ids: Ints | None) -> None:
+        """Marks rows, or all, for every consumer. Those of other ranks are passed over."""
+
+    def declare_edited(self, ids: Ints | None) -> None:
+        """As `declare`, and takes them for all that was edited since the table's last update."""
+        self.declare(ids)
+
+    def stray(self, ids: Ints) -> str | None:
+        """What is wrong with the first id that is no row's, if there is one."""
+        return None
+
+    @abstractmethod
+    def notice_outside_writes(self) -> None:
+        """Marks what changed unannounced. Call it before any rows are read."""
+
+    @abstractmethod
+    def read(self, consumer: str) -> Ints:
+        """The dirty rows, sorted."""
+
+    @abstractmethod
+    def first_values(self, consumer: str) -> torch.Tensor | None:
+        """One for each row of `read`, if the consumer keeps them."""
+
+    @abstractmethod
+    def take(self, consumer: str) -> Ints | None:
+        """As `read`, but None for all rows, and it clears them."""
+
+    @abstractmethod
+    def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None: ...
+
+    @abstractmethod
+    def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
+        """For an audit: all of this rank's rows, and the tensors that have an entry for each."""
+
+    @abstractmethod
+    def _on_change(self, rows: Ints) -> None: ...

@@ -424,3 +424,10 @@ def test_threads_that_update_by_hand_get_no_flag(tmp_path):
             assert list(pool.map(train, [run.step, 10 + run.step])) == [False, False]
             run.save()
     Run(tmp_path).assert_restores(run.saved)
+
+
+def test_a_restore_by_a_closed_hook_begins_no_hashes(tmp_path):
+    run = Run(tmp_path).train_and_save(2)
+    run.checkpoints.close()
+    run.restore().train().save()
+    assert not run.tracker.take("default").compared

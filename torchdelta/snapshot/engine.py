@@ -182,8 +182,8 @@ class Recorder:
     def go_on_from(self, meeting: Meeting, manifest: Manifest, plan: ReadPlan) -> None:
         """Makes a version that was just restored the next one's parent, and takes the log over."""
         self.cancel_rebase()
+        self._tracker.restored()  # First, or a look at the tables would take the restore for edits.
         self.rejoin_tracker()
-        self._tracker.restored()
         self._tracker.clear(self._consumer)
         self._holds_rows = self._needs_base = False
         self.tip = Tip(manifest, Growth.of(plan))

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.storage.tensors import laid_out_as
+from torchdelta.tables.layout import is_dtensor, local_part
 from torchdelta.tables.optimizers import with_wrapped
-from torchdelta.tables.placement import is_dtensor, local_part
 from torchdelta.tracking.versions import GradientVersion
 
 # A gradient that is spent but still set. It comes back as zeros, because after

@@ -18,6 +18,7 @@ from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
 from torchdelta.checkpoint.restoring import Restore
 from torchdelta.checkpoint.signals import SignalFlag
+from torchdelta.embeddings import KVTable
 from torchdelta.errors import CheckpointError, Preempted
 from torchdelta.pipeline import Boundary, Stage, controller_of, rng
 from torchdelta.pipeline.meeting import Meeting
@@ -25,11 +26,10 @@ from torchdelta.pipeline.position import Phase, Position
 from torchdelta.snapshot.engine import CHECKPOINT, Recorder
 from torchdelta.snapshot.hook import VersionHook
 from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
-from torchdelta.snapshot.state import FlatState
+from torchdelta.snapshot.state import flat_state
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog
-from torchdelta.tables import RecordTable, find_tables
 from torchdelta.tables.optimizers import working_optimizers
 from torchdelta.tracking import ModelDeltaTracker
 
@@ -70,10 +70,9 @@ class DeltaCheckpointing(VersionHook):
         self._gradients = Gradients(working_optimizers(tracker.model, tracker.optimizers))
         self._deferrals = 0
         # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.
-        tables = find_tables(tracker.model).values()
-        self._unsaved = [table for table in tables if isinstance(table, RecordTable)]
+        self._unsaved = [each for each in tracker.model.modules() if isinstance(each, KVTable)]
         for table in self._unsaved:
-            table.begin_run()
+            table._begin_run()
 
     def attach(self, stage: Stage) -> None:
         super().attach(stage)
@@ -194,7 +193,7 @@ class DeltaCheckpointing(VersionHook):
 
     def _forget_first_rows(self) -> None:
         while self._unsaved:
-            self._unsaved.pop().forget_first_rows()
+            self._unsaved.pop()._forget_first_rows()
 
     def _settle_or_warn(self) -> None:
         """For when what follows matters more than the write before it."""
@@ -210,7 +209,7 @@ class DeltaCheckpointing(VersionHook):
     ) -> Restore | None:
         """Finds the version and checks it. `undo` gets what takes back any reshaping."""
         log, team, tracker = SearchedLog(self._recorder.log), meeting.team, self._tracker
-        flatten = partial(FlatState, tracker.model, tracker.optimizers, for_serving=False)
+        flatten = partial(flat_state, tracker.model, tracker.optimizers, for_serving=False)
 
         def prepare(number: int) -> Restore:
             undo.close()  # That was for a version which is given up.

@@ -12,13 +12,14 @@ from torchdelta.optimizer_steps import parameters_of
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.position import Position
 from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
-from torchdelta.snapshot.state import PLAN, FlatState, TensorEntry
+from torchdelta.snapshot.state import OPTIMIZER, FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.manifest import ChunkMetadata, is_of_model
 from torchdelta.storage.tensors import Spec
 from torchdelta.tables.optimizers import is_partitioned, local_optimizer
+from torchdelta.tables.registry import torchrec_support
 
-_PARTS = ("optimizers", "wrappers", "rules", "hidden", "extra", "position", "gradients")
+_PARTS = ("optimizers", "wrappers", "rules", "hidden", "tables", "extra", "position", "gradients")
 
 
 class Restore:
@@ -32,28 +33,29 @@ class Restore:
         self, chain: Chain, model: ModelLoad, extras: Iterable[str], *, is_same_size: bool
     ) -> None:
         self._model, live = model, model.flat
-        self.chain, self._tables, self.is_same_size = chain, live.tables, is_same_size
+        self.chain, self.is_same_size = chain, is_same_size
         namesakes = {n.partition("/")[2]: e for n, e in live.entries.items() if not is_of_model(n)}
         self._moments = {
             name: _moment(name, spec, live, namesakes)
             for name, spec in chain.specs.items()
-            if not name.startswith(PLAN) and not is_of_model(name)
+            if name.startswith(OPTIMIZER)
         }
         targets = self._model.entries | self._moments
         handles = {name: entry.handle for name, entry in targets.items()}
         self.state = chain.state(handles, *_PARTS)
         others = self._keep_own_partition(live, handles)
         rng.check(Position.from_state(self.state["position"])[1])
-        self._optimizers = OptimizerLoad(self.state, handles, live)
+        if not is_same_size:
+            self.state["hidden"] = None  # It is of a rank that had other rows.
+        support = torchrec_support("restoring")
+        load = support.PlannedLoad if support else OptimizerLoad
+        self._optimizers: OptimizerLoad = load(self.state, handles, chain.specs, live)
         cure = "Give the tracker the optimizers that it had, or read with `load_state_dict`."
         refuse_misfit(chain, self._optimizers.faults, cure)
         stored = self.state["extra"].keys()
         missing = [f"it has no extra[{name!r}]" for name in extras if name not in stored]
         refuse_misfit(chain, missing, "Leave that out of `extra`.")
-        plans = [_plan_hashes(names) for names in (chain.manifest.tensors, live.entries)]
-        self.is_same_layout = (
-            is_same_size and plans[0] == plans[1] and not self._optimizers.is_rearranged
-        )
+        self.is_same_layout = is_same_size and self._optimizers.is_same_layout
         targets = live.entries | targets
         chain.check(lambda piece: piece.tensor not in others and _is_needed(targets, piece))
 
@@ -66,9 +68,6 @@ class Restore:
     def apply(self) -> None:
         self._model.apply({name: entry.shards for name, entry in self._moments.items()})
         self._optimizers.apply()
-        hidden = (self.is_same_size and self.state["hidden"]) or {}
-        for name, table in self._tables.items():
-            table.load_hidden_state(None if name in self._model.relaid else hidden.get(name))
 
     def _keep_own_partition(self, live: FlatState, handles: dict[str, torch.Tensor]) -> set[str]:
         """Leaves each partitioned optimizer this rank's state. Returns the other ranks' tensors."""
@@ -107,7 +106,3 @@ def _is_needed(targets: dict[str, TensorEntry], piece: ChunkMetadata) -> bool:
     if entry and entry.records and (own := entry.records.share) and piece.share:
         return own == piece.share or own[1] != piece.share[1]
     return not entry or bool(entry.records) or any(map(piece.may_touch, entry.shards))
-
-
-def _plan_hashes(names: Iterable[str]) -> list[str]:
-    return [name.split("/")[1] for name in names if name.startswith(PLAN)]

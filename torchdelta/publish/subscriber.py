@@ -20,7 +20,7 @@ from torchdelta.errors import CheckpointError, Damaged, Misfit, TorchDeltaError,
 from torchdelta.publish.rwlock import RWLock
 from torchdelta.snapshot.loading import ModelLoad
 from torchdelta.snapshot.modules import BuiltBuffers
-from torchdelta.snapshot.state import FlatState
+from torchdelta.snapshot.state import flat_state
 from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
@@ -230,7 +230,7 @@ class Subscriber:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
-            flatten, load = partial(FlatState, self._model, None, for_serving=True), None
+            flatten, load = partial(flat_state, self._model, None, for_serving=True), None
             with chain.distrusted(), suppress(Misfit):
                 load = ModelLoad(chain, flatten())
             if chain.plan.is_short_cut:

@@ -21,7 +21,8 @@ def dirty_rows(meeting: Meeting, live: FlatState, delta: Delta) -> dict[str, Int
     """By tensor, for those that are dirty all over on no rank."""
     own = {table: ids.cpu().numpy() for table, ids in delta.ids.items() if ids is not None}
     # A shard's rows are its own rank's affair: the others only learn whether they are known.
-    sharded = {name for name, table in live.tables.items() if table.is_sharded}
+    sharded = {t for entry in live.entries.values() if not entry.replicated for t in entry.tables}
+    sharded -= {t for entry in live.entries.values() if entry.replicated for t in entry.tables}
     dirty = dirty_on_any_rank(meeting, {t: _NO_ROWS if t in sharded else own[t] for t in own})
     dirty.update({table: own[table] for table in sharded & dirty.keys()})
     constant = {name: _NO_ROWS for name, entry in live.entries.items() if entry.constant}

@@ -23,7 +23,7 @@ from torchdelta.snapshot.growth import PATCH_SHARE, Growth, Sizes, Tip
 from torchdelta.snapshot.modules import BuiltBuffers, Modules
 from torchdelta.snapshot.rebase import DONE, FAILED, Rebase
 from torchdelta.snapshot.replication import Replication
-from torchdelta.snapshot.state import FlatState, TensorEntry
+from torchdelta.snapshot.state import FlatState, TensorEntry, flat_state
 from torchdelta.snapshot.table_rules import share_rules
 from torchdelta.snapshot.writer import Destination, Write
 from torchdelta.storage.buffers import StagingBuffer
@@ -87,7 +87,7 @@ class Recorder:
             self.tip = None
         self.rejoin_tracker()
         optimizers = None if self._for_serving else self._tracker.optimizers
-        live = FlatState(self._tracker.model, optimizers, for_serving=self._for_serving)
+        live = flat_state(self._tracker.model, optimizers, for_serving=self._for_serving)
         if self.tip is None and not self._for_serving:
             Modules(live.model).refuse_unloadable(live.state["model"])
         if resized := self.buffers.resized():
@@ -100,7 +100,7 @@ class Recorder:
             raise
         try:
             rows = dirty_rows(meeting, live, delta)
-            if live.planned and not self._for_serving:
+            if not self._for_serving:
                 more = {**more, "rules": share_rules(meeting, live.rules)}
             entries = self._replication.common(meeting, live, self._patches(live, rows))
             rows = self._complete(meeting, entries, rows)

@@ -29,15 +29,13 @@ from torchdelta.storage.chain import Chain
 from torchdelta.storage.layouts import COMPRESSED
 from torchdelta.storage.manifest import MODEL, is_of_model
 from torchdelta.storage.tensors import Shard, blank, is_dense
-from torchdelta.tables import SlotTable, plain_name
+from torchdelta.tables.base import SlotTable
+from torchdelta.tables.registry import plain_name
 from torchdelta.writes import can_copy_on_write
 
 
 class ModelLoad:
-    """Checks the live model against a version when it is built.
-
-    `relaid` names the tables that fit, although their layout is not what it was.
-    """
+    """Loads a version into the live model. Building it checks the fit, and changes nothing."""
 
     def __init__(self, chain: Chain, flat: FlatState) -> None:
         self.flat, self._chain = flat, chain
@@ -46,7 +44,7 @@ class ModelLoad:
         entries, stored = _entries_by_key(flat), _stored_shapes(chain)
         self._sinks = {name: e.records for name, e in flat.entries.items() if e.records}
         faults = [
-            *_layout_faults(stored["tables"], flat),
+            *_table_faults(stored["tables"], flat),
             *name_faults("the model", stored["model"], live),
             *_tensor_faults(stored["model"], live, entries).values(),
             *self._tie_faults(live),
@@ -61,8 +59,6 @@ class ModelLoad:
         self._copies = [
             (entries[key], self._state[key]) for key in flat.direct if MODEL + key not in names
         ]
-        layouts = flat.state["tables"]
-        self.relaid = {name for name in layouts if stored["tables"].get(name) != layouts[name]}
 
     @classmethod
     def reshaping(
@@ -185,9 +181,7 @@ def _load_state_dict(
         if plain in live.direct or _assign(modules, plain, own, value, is_taken=is_taken):
             del wrapped[key]
     wrapped.update({modules.wrapped_key(key): value for key, value in unplaced.items()})
-    with ExitStack() as stack:
-        for table in live.tables.values():
-            stack.enter_context(table.already_loaded())
+    with live.loading():
         # For what is filled, this is a copy to itself: free. The names have been checked.
         options = {"strict": False} if takes(model.load_state_dict, "strict") else {}
         model.load_state_dict(wrapped, **options)
@@ -261,9 +255,9 @@ def _form(tensor: torch.Tensor) -> str:
     return f"{spec_of(tensor) or 'nested'}{layout}"
 
 
-def _layout_faults(stored: Mapping[str, Any], live: FlatState) -> Iterator[str]:
+def _table_faults(stored: Mapping[str, Any], live: FlatState) -> Iterator[str]:
     for name in sorted(stored.keys() & live.tables.keys()):
-        for fault in live.tables[name].layout_faults(stored[name], for_serving=live.for_serving):
+        for fault in live.tables[name].misfits(stored[name], for_serving=live.for_serving):
             yield f"table {name!r} {fault}"
 
 

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from torchdelta.errors import CheckpointError
 from torchdelta.storage.tensors import Spec, blank, is_dense
-from torchdelta.tables import plain_name
+from torchdelta.tables.registry import plain_name
 
 EXTRA_STATE = "_extra_state"
 _TABLE_LIBRARIES = ("torchdelta", "torchrec", "fbgemm_gpu")  # Their adapters know how they load.

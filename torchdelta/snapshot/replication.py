@@ -15,6 +15,7 @@ from torchdelta.errors import CheckpointError
 from torchdelta.pipeline.meeting import Meeting
 from torchdelta.snapshot.state import FlatState, TensorEntry
 from torchdelta.storage.tensors import Spec, raw_bytes
+from torchdelta.tables.torch_nn import lookup_writes
 
 _CHUNK_BYTES = 1 << 20
 
@@ -34,7 +35,7 @@ class Replication:
         _refuse_other_groups(live, meeting.team)
         if meeting.team.size > 1:
             _refuse_unsharded_records(entries)
-            rewritten = {name for name, table in live.tables.items() if table.lookup_writes}
+            rewritten = {name for name, table in live.tables.items() if lookup_writes(table)}
             replicated = {name: entry for name, entry in entries.items() if entry.replicated}
             self._unequal |= {
                 name for name, entry in replicated.items() if rewritten.intersection(entry.tables)
@@ -63,7 +64,7 @@ def _refuse_other_groups(live: FlatState, team: Team) -> None:
 
 def _refuse_unsharded_records(entries: Mapping[str, TensorEntry]) -> None:
     for entry in entries.values():
-        if entry.records and not entry.records.is_sharded:
+        if entry.records and not entry.records.share:
             raise CheckpointError(
                 f"table {entry.tables[0]!r} is keyed by raw id and not sharded, so the ranks' rows "
                 "cannot be told apart. Call td.shard(model) first."

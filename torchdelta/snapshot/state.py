@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +11,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdelta.optimizer_steps import parameters_of
 from torchdelta.snapshot.modules import live_state_dict
 from torchdelta.storage.blocks import row_blocks
 from torchdelta.storage.finite import is_finite
 from torchdelta.storage.manifest import MODEL
 from torchdelta.storage.tensors import Shard, Spec, blank, is_storable
-from torchdelta.tables import RecordTable, RowTable, find_tables, plain_name
+from torchdelta.tables.base import RecordTable, RowTable, SlotTable
+from torchdelta.tables.layout import is_distributed, is_dtensor, placement_of
 from torchdelta.tables.optimizers import (
     local_optimizer,
     state_dict_of,
@@ -24,13 +25,11 @@ from torchdelta.tables.optimizers import (
     with_wrapped,
     working_optimizers,
     wrapped_left_out,
-    wrappers,
 )
-from torchdelta.tables.placement import is_distributed, is_dtensor, placement_of
-from torchdelta.tables.registry import torchrec_support
+from torchdelta.tables.registry import find_tables, plain_name, torchrec_support
 from torchdelta.writes import account_for
 
-PLANNED, PLAN, RECORDS = "optimizer/", "plan/", "records"
+OPTIMIZER, RECORDS = "optimizer", "records"
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class TensorEntry:
     def of(cls, tensor: torch.Tensor, tables: Mapping[str, RowTable]) -> TensorEntry:
         if is_distributed(tensor):
             return cls(*placement_of(tensor), tensor)
-        place = next(iter(tables.values())).place if tables else placement_of
+        place = next(iter(tables.values())).layout.place if tables else placement_of
         return cls(*place(tensor), tensor.detach(), tuple(tables))
 
     def is_finite(self) -> bool:
@@ -71,36 +70,41 @@ class TensorEntry:
         return all(is_finite(t[slice(*rows)]) for t in tensors for rows in row_blocks(Spec.of(t)))
 
 
-class FlatState:
-    """`state` has the state dicts, and `entries` their parameters and moments. None is a copy.
+def flat_state(
+    model: nn.Module, optimizers: Sequence[Optimizer] | None, *, for_serving: bool
+) -> FlatState:
+    """The state of the model, and of its optimizers unless they are None."""
+    support = torchrec_support("state")
+    kind = support.PlannedState if support else FlatState
+    return kind(model, optimizers, for_serving=for_serving)
 
-    With no `optimizers`, not even an empty list, it is of the model alone. `rules` says how the
-    planned tables that begin on this rank are updated, and `direct` lists the keys whose entries
-    the model's `load_state_dict` would not know.
+
+class FlatState:
+    """A view of the live state, by which it is saved and restored. Nothing in it is a copy.
+
+    Attributes:
+        state: The state dicts, with an entry's `handle` in place of each such tensor.
+        entries: The parameters and moments, by the names that versions use.
+        direct: The keys whose entries the model's `load_state_dict` would not know.
+        rules: What this rank alone knows of the optimizers, and every rank must store.
     """
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer] | None, *, for_serving: bool
     ) -> None:
-        self.entries: dict[str, TensorEntry] = {}
-        self.rules: dict[str, Any] = {}
-        self.direct: set[str] = set()
-        self.planned: dict[str, RowTable] = {}  # By the key of the weight.
         self.model, self.for_serving, self.tables = model, for_serving, find_tables(model)
+        self.state: dict[str, Any] = {}
+        self.entries: dict[str, TensorEntry] = {}
+        self.direct: set[str] = set()
+        self.rules: dict[str, Any] = {}
+        self.optimizers: list[Optimizer] = []
         self._owners: dict[int, dict[str, RowTable]] = {}
         self._keys: dict[int, str] = {}
         self._by_key: dict[str, torch.Tensor] = {}
-        stand_ins, orders = self._add_tables(for_serving)
-        layouts = {n: table.layout(for_serving=for_serving) for n, table in self.tables.items()}
-        self.state: dict[str, Any] = {
-            "model": self._model_state(model, stand_ins),
-            "tables": {name: layout for name, layout in layouts.items() if layout},
-            "orders": orders,
-        }
-        self.optimizers = [] if optimizers is None else working_optimizers(model, optimizers)
-        self.wrapper_slots = _wrapper_slots(optimizers or ())
+        self._add_tables()
+        self._add_model(self._stand_ins())
         if optimizers is not None:
-            self._add_training_state(model)
+            self._add_optimizers(optimizers)
 
     def moment_like(self, key: str, spec: Spec) -> TensorEntry:
         """New memory for a tensor that goes with the model's `key`, and is sharded as that is."""
@@ -109,34 +113,45 @@ class FlatState:
             return TensorEntry.of(torch.empty_like(parameter.detach(), dtype=spec.dtype), {})
         tables = self._owners.get(id(parameter), {})
         for table in tables.values():
-            if table.is_sharded and (rows := table.blank_rows(spec)) is not None:
+            rows = table.layout.blank_rows(spec) if table.layout.span else None
+            if rows is not None:
                 return replace(TensorEntry.of(rows, tables), spec=spec)
         entry = TensorEntry.of(blank(spec), {})
+        # It may become a table's moment, whose tracker must not take our views for a user's.
         account_for([entry.handle, *(shard.tensor for shard in entry.shards)])
         return entry
 
-    def _add_tables(self, for_serving: bool) -> tuple[dict[str, torch.Tensor], list[Any]]:
-        stand_ins, orders = dict[str, torch.Tensor](), []
+    def loading(self) -> AbstractContextManager[None]:
+        """A block in which the model's `load_state_dict` can do without the `direct` keys."""
+        return nullcontext()
+
+    def _stand_ins(self) -> dict[str, torch.Tensor]:
+        """The tensors that are stored in place of what the state dict has, by its keys."""
+        return {}
+
+    def _store_apart(self, key: str, kind: str, group: Mapping[str, Any], state: Any) -> bool:
+        """A chance to keep a parameter's `state` out of its optimizer's. Returns whether it did."""
+        return False
+
+    def _add_tables(self) -> None:
+        self.state["tables"] = {}
         for name, table in self.tables.items():
-            if isinstance(table, RecordTable):
-                spec = Spec(torch.float32, (0, table.width(for_serving=for_serving)))
+            if settings := table.settings(for_serving=self.for_serving):
+                self.state["tables"][name] = settings
+            if isinstance(table, SlotTable):
+                table.refresh()
+            if isinstance(table, RowTable):
+                for tensor in table.row_tensors().values():
+                    self._owners.setdefault(id(tensor), {})[name] = table
+            elif isinstance(table, RecordTable):
+                spec = Spec(torch.float32, (0, table.width(for_serving=self.for_serving)))
                 entry = TensorEntry(spec, (), False, False, blank(spec), (name,), table)
                 self.entries[MODEL + f"{name}.{RECORDS}".lstrip(".")] = entry
-                continue
-            assert isinstance(table, RowTable)
-            table.refresh()
-            for tensor in table.row_tensors().values():
-                self._owners.setdefault(id(tensor), {})[name] = table
-            prefix = name.removesuffix(table.path)
-            stand_ins |= {prefix + key: tensor for key, tensor in table.stand_ins().items()}
-            if order := table.order():
-                orders.append({"keys": [prefix + key for key in order.keys], "cuts": order.cuts})
-        return stand_ins, orders
 
-    def _model_state(self, model: nn.Module, stand_ins: dict[str, torch.Tensor]) -> dict[str, Any]:
-        state = {}
-        for wrapped_key, value in live_state_dict(model).items():
-            key = plain_name(model, wrapped_key)
+    def _add_model(self, stand_ins: dict[str, torch.Tensor]) -> None:
+        state = self.state["model"] = {}
+        for wrapped_key, value in live_state_dict(self.model).items():
+            key = plain_name(self.model, wrapped_key)
             if key in stand_ins or is_distributed(value):
                 self.direct.add(key)
             value = stand_ins.get(key, value)
@@ -147,29 +162,15 @@ class FlatState:
                 (tables or isinstance(value, nn.Parameter)) and is_storable(value)
             ):
                 self._keys[id(value)], self._by_key[key] = key, value
-                for table in tables.values():
-                    if table.is_planned and table.weight is value:
-                        self.planned[key] = table
                 value = self._add(MODEL + key, value, tables)
             state[key] = value
-        return state
 
-    def _add_training_state(self, model: nn.Module) -> None:
+    def _add_optimizers(self, given: Sequence[Optimizer]) -> None:
+        self.optimizers = working_optimizers(self.model, given)
         self.state["optimizers"] = [
-            self._optimizer_state(f"optimizer{index}/", optimizer)
+            self._optimizer_state(f"{OPTIMIZER}{index}/", optimizer)
             for index, optimizer in enumerate(self.optimizers)
         ]
-        self.state["wrappers"] = [[key, o.state.get(slot)] for key, o, slot in self.wrapper_slots]
-        for key, table in self.planned.items():
-            if updater := table.updater:
-                rule = self._rule(key, updater.kind, updater.groups[0], updater.moments())
-                rule |= {"groups": list(map(settings_of, updater.groups[1:]))}
-                rule |= {"counters": updater.counters()}
-        hidden = {name: table.hidden_state() for name, table in self.tables.items()}
-        self.state["hidden"] = {name: state for name, state in hidden.items() if state}
-        if support := torchrec_support("recorded_plans"):
-            for name, text in support.plan_record(model, self.tables).items():
-                self.entries[name] = replace(TensorEntry.of(text, {}), constant=True)
 
     def _optimizer_state(self, prefix: str, optimizer: Optimizer) -> dict[str, Any]:
         members = [(p, group) for group in optimizer.param_groups for p in group["params"]]
@@ -187,11 +188,10 @@ class FlatState:
         for index, (name, (parameter, group)) in enumerate(zip(names, members, strict=True)):
             if id(parameter) not in self._keys and is_storable(parameter):
                 loose[name] = self._add(prefix + name, parameter, {})  # Nothing else stores it.
-            if name in self.planned:
-                moments = saved["state"].pop(index, {})
-                if len(parameter) and not self.planned[name].is_fused:
-                    self._rule(name, kind, group, moments)
-            elif isinstance(moments := saved["state"].get(index), dict):
+            moments = saved["state"].get(index)
+            if self._store_apart(name, kind, group, moments):
+                saved["state"].pop(index, None)
+            elif isinstance(moments, dict):
                 # A tracker watches only the live state, and a wrapper's state dict may have more.
                 live = {id(v) for each in steppers for v in state_of(each, parameter).values()}
                 tables = self._owners.get(id(parameter), {})
@@ -206,26 +206,14 @@ class FlatState:
                 }
         return record | {"saved": saved}
 
-    def _rule(
-        self, key: str, kind: str, group: Mapping[str, Any], state: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        table = self.planned[key]
-        moments = [name for name, value in state.items() if table.has_rows(value)]
-        for name in moments:
-            self._add(f"{PLANNED}{key}/{name}", state[name], self._owners[id(table.weight)])
-        rest = {name: value for name, value in state.items() if name not in moments}
-        rule: dict[str, Any] = {"kind": kind, "group": settings_of(group), "state": rest}
-        rule |= {"moments": moments, "columns": table.column_cuts}
-        if any(not any(shard.corner) for shard in self.entries[MODEL + key].shards):
-            self.rules[key] = rule
-        return rule
-
     def _moment(self, name: str, value: Any, tables: dict[str, RowTable], *, is_own: bool) -> Any:
         """`is_own` says that no other rank has it."""
         is_array = isinstance(value, torch.Tensor) and is_storable(value) and value.dim()
         if not (is_array or is_distributed(value)):
             return value
-        handle = self._add(name, value, {n: t for n, t in tables.items() if t.has_rows(value)})
+        handle = self._add(
+            name, value, {n: t for n, t in tables.items() if t.layout.has_rows(value)}
+        )
         if is_own:
             self.entries[name] = replace(self.entries[name], replicated=False)
         return handle
@@ -233,18 +221,3 @@ class FlatState:
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
         self.entries[name] = TensorEntry.of(tensor, tables)
         return self.entries[name].handle
-
-
-def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _wrapper_slots(optimizers: Sequence[Optimizer]) -> list[tuple[str, Optimizer, torch.Tensor]]:
-    """A wrapper keeps its own state, such as a warm-up's step, under a parameter in no group."""
-    slots: dict[int, tuple[str, Optimizer, torch.Tensor]] = {}
-    for wrapper in wrappers(optimizers):
-        grouped = set(map(id, parameters_of(wrapper)))
-        for key, slot in getattr(wrapper, "params", {}).items():
-            if id(slot) not in grouped and any(slot is held for held in vars(wrapper).values()):
-                slots[id(slot)] = key, wrapper, slot
-    return list(slots.values())

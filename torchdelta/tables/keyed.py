@@ -10,33 +10,38 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from torchdelta.embeddings import KVTable, KVTensor, ZchTable
-from torchdelta.tables.base import OnChange, Records, RecordTable, SlotTable, Span
+from torchdelta.tables.base import OnChange, Records, RecordTable, SlotTable, Table
+from torchdelta.tables.layout import Layout
 
 _READ_ROWS = 1 << 14
 
 
+def tables_in(module: nn.Module) -> Iterator[tuple[str, Table]]:
+    if isinstance(module, ZchTable):
+        yield "", ZchAdapter(module)
+    elif isinstance(module, KVTable):
+        yield "", KVAdapter(module)
+
+
+class _BucketLayout(Layout):
+    @property
+    def span(self) -> tuple[int, int] | None:
+        module = self._module
+        return (module.row_offset, module.num_embeddings) if module.is_sharded else None
+
+
 class ZchAdapter(SlotTable):
     module: ZchTable
-    sparse = True
 
-    @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, ZchTable)
-
-    @property
-    def weight(self) -> nn.Parameter:
-        return self.module.weight
-
-    @property
-    def span(self) -> Span | None:
-        module = self.module
-        return Span(module.row_offset, module.num_embeddings) if module.is_sharded else None
+    def __init__(self, module: ZchTable) -> None:
+        super().__init__(module)
+        self.layout = _BucketLayout(module)
 
     @property
     def share(self) -> tuple[int, int] | None:
         return self.module.share
 
-    def layout(self, *, for_serving: bool) -> dict[str, Any]:
+    def settings(self, *, for_serving: bool) -> dict[str, Any]:
         return self.module.layout
 
     def on_change(self, hook: OnChange) -> RemovableHandle:
@@ -63,14 +68,6 @@ class ZchAdapter(SlotTable):
 class KVAdapter(RecordTable):
     module: KVTable
 
-    @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, KVTable)
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.module.is_sharded
-
     @property
     def share(self) -> tuple[int, int] | None:
         return self.module.share
@@ -83,7 +80,7 @@ class KVAdapter(RecordTable):
     def version(self) -> int:
         return self.module.version
 
-    def layout(self, *, for_serving: bool) -> dict[str, Any]:
+    def settings(self, *, for_serving: bool) -> dict[str, Any]:
         return {"embedding_dim": self.module.embedding_dim} if for_serving else self.module.layout
 
     def width(self, *, for_serving: bool) -> int:
@@ -103,12 +100,6 @@ class KVAdapter(RecordTable):
 
     def clear(self) -> None:
         self.module.clear()
-
-    def begin_run(self) -> None:
-        self.module._begin_run()
-
-    def forget_first_rows(self) -> None:
-        self.module._forget_first_rows()
 
     def snapshot(self, ids: torch.Tensor | None = None) -> Iterator[Records]:
         if ids is not None and len(ids) <= max(self.module.cache_rows, _READ_ROWS):

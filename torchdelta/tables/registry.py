@@ -1,4 +1,4 @@
-"""Finding a model's tables."""
+"""Finding a model's tables, under names that stay the same however the model is wrapped."""
 
 from __future__ import annotations
 
@@ -9,20 +9,18 @@ from types import ModuleType
 from torch import nn
 
 from torchdelta.tables.base import Table
-from torchdelta.tables.names import plain_name
 
-# (library, adapter's module, adapter). An adapter loads only once its library has been imported:
-# until then no model can hold one of its modules.
-_ADAPTERS = [
-    ("torch.nn", "torchdelta.tables.torch_nn", "TorchAdapter"),
-    ("torchdelta.embeddings", "torchdelta.tables.keyed", "ZchAdapter"),
-    ("torchdelta.embeddings", "torchdelta.tables.keyed", "KVAdapter"),
-    ("torchrec", "torchdelta.torchrec.tables", "CollectionAdapter"),
-    ("torchrec", "torchdelta.torchrec.tables", "FusedAdapter"),
-    ("torchrec", "torchdelta.torchrec.tables", "ShardedAdapter"),
-    ("torchrec", "torchdelta.torchrec.collisions", "CollisionAdapter"),
-    ("torchrec", "torchdelta.torchrec.collisions", "ShardedCollisionAdapter"),
+# For each kind: a library, and our module whose `tables_in` yields the path and the adapter of each
+# such table in a module. It loads only once the library has, since until then no model has one.
+_KINDS = [
+    ("torch.nn", "torchdelta.tables.torch_nn"),
+    ("torchdelta.embeddings", "torchdelta.tables.keyed"),
+    ("torchrec", "torchdelta.torchrec.tables"),
+    ("torchrec", "torchdelta.torchrec.collisions"),
 ]
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_WRAPPED = ("_orig_mod", "_dmp_wrapped_module")
 
 
 def find_tables(model: nn.Module) -> dict[str, Table]:
@@ -30,17 +28,24 @@ def find_tables(model: nn.Module) -> dict[str, Table]:
 
     Where adapters compete for a table, that of the outermost module wins.
     """
-    adapters: list[type[Table]] = [
-        getattr(import_module(module), adapter)
-        for library, module, adapter in _ADAPTERS
-        if library in sys.modules
-    ]
+    finders = [import_module(ours).tables_in for library, ours in _KINDS if library in sys.modules]
     tables: dict[str, Table] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        for adapter in adapters:
-            for table in adapter.within(module) if adapter.adapts(module) else ():
-                tables.setdefault(plain_name(model, f"{name}.{table.path}".strip(".")), table)
+        for tables_in in finders:
+            for path, table in tables_in(module):
+                tables.setdefault(plain_name(model, f"{name}.{path}".strip(".")), table)
     return tables
+
+
+def plain_name(model: nn.Module, name: str) -> str:
+    """A module's or tensor's qualified name, without the parts that wrappers add."""
+    kept = []
+    module: nn.Module | None = model
+    for part in name.split("."):
+        if part not in _WRAPPED and not (part == "module" and isinstance(module, _PARALLEL)):
+            kept.append(part)
+        module = None if module is None else module._modules.get(part)
+    return ".".join(kept)
 
 
 def torchrec_support(module: str) -> ModuleType | None:

@@ -8,15 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils.hooks import RemovableHandle
 from torchrec.distributed.mc_embedding_modules import BaseShardedManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from torchdelta.tables.base import Handles, OnChange, Order, Removable, SlotTable, Table
+from torchdelta.tables.base import Handles, OnChange, Removable, SlotTable, Table
 from torchdelta.torchrec.slot_order import RAW_IDS, VACANT, SlotOrder
-from torchdelta.torchrec.tables import CollectionAdapter, ShardedAdapter
+from torchdelta.torchrec.tables import CollectionTable, ShardedTable, UnshardedTable
 from torchdelta.writes import announced_writes
 
 # What an exact resume needs and TorchRec's state dict lacks, with the values before any step.
@@ -28,42 +27,48 @@ _COUNTERS = {
 }
 
 
-class _Mapped(SlotTable):
-    """What both adapters add to that of the table itself."""
+def tables_in(module: Any) -> Iterator[tuple[str, Table]]:
+    if isinstance(module, BaseManagedCollisionEmbeddingCollection):
+        tables = _UnshardedCollisions.within(module._embedding_module)
+    elif isinstance(module, BaseShardedManagedCollisionEmbeddingCollection):
+        tables = _ShardedCollisions.within(module._embedding_module)
+    else:
+        return
+    for table in tables:
+        table.pair_with(module)
+        yield table.path, table
 
-    owner: Any  # The collection that has both parts.
-    _mapper: Any
 
-    @classmethod
-    def within(cls, module: Any) -> Iterator[Table]:
-        mappers = module._managed_collision_collection._managed_collision_modules
-        for table in super().within(module._embedding_module):
-            assert isinstance(table, _Mapped)
-            if not isinstance(mapper := mappers[table.short_name], MCHManagedCollisionModule):
-                raise ValueError(
-                    f"Table {table.short_name!r} uses {type(mapper).__name__}, whose state is not "
-                    "known here. Use MCHManagedCollisionModule, or a `td.ZchEmbedding`."
-                )
-            table.owner, table._mapper = module, mapper
-            table.path = f"_embedding_module.{table.path}"
-            yield table
+class CollisionTable(CollectionTable, SlotTable):
+    """A collection's table together with its map of raw ids."""
+
+    def pair_with(self, owner: Any) -> None:
+        """Finds its map in `owner`, the collection that has both."""
+        mapper = owner._managed_collision_collection._managed_collision_modules[self.short_name]
+        if not isinstance(mapper, MCHManagedCollisionModule):
+            raise ValueError(
+                f"Table {self.short_name!r} uses {type(mapper).__name__}, whose state is not "
+                "known here. Use MCHManagedCollisionModule, or a `td.ZchEmbedding`."
+            )
+        self.owner, self.path = owner, f"_embedding_module.{self.path}"
+        self._mapper: Any = mapper
 
     @property
     def _order(self) -> SlotOrder:
         return SlotOrder.of(self._mapper)
 
     @property
-    def _row_cuts(self) -> list[int]:
-        if not self.is_sharded:
+    def row_cuts(self) -> list[int]:
+        if not self.layout.span:
             return [0]
         shards = self.owner._embedding_module.module_sharding_plan[self.short_name].sharding_spec
         return sorted(int(shard.shard_offsets[0]) for shard in shards.shards)
 
-    def layout(self, *, for_serving: bool) -> dict[str, Any]:
-        return {"row_cuts": self._row_cuts}
+    def settings(self, *, for_serving: bool) -> dict[str, Any]:
+        return {"row_cuts": self.row_cuts}
 
-    def layout_faults(self, stored: Mapping[str, Any], *, for_serving: bool) -> Iterator[str]:
-        then, now = stored.get("row_cuts", [0]), self._row_cuts
+    def misfits(self, stored: Mapping[str, Any], *, for_serving: bool) -> Iterator[str]:
+        then, now = stored.get("row_cuts", [0]), self.row_cuts
         if now not in (then, [0]):
             yield (
                 f"had {len(then)} shards and now has {len(now)} others. TorchRec picks an id's "
@@ -81,8 +86,9 @@ class _Mapped(SlotTable):
         columns = {f"{folder}.{name}": column for name, column in self._order.columns.items()}
         return {**super().stand_ins(), **columns}
 
-    def order(self) -> Order:
-        return Order([key for key in self.stand_ins() if "._mch_" in key], self._row_cuts)
+    def sorted_keys(self) -> list[str]:
+        """Those that TorchRec keeps sorted by the first, apart for each of `row_cuts`."""
+        return [key for key in self.stand_ins() if "._mch_" in key]
 
     def on_change(self, hook: OnChange) -> Removable:
         return Handles([super().on_change(hook), self._order.on_change(hook)])
@@ -98,11 +104,13 @@ class _Mapped(SlotTable):
         self._order.write_back()
 
     def hidden_state(self) -> dict[str, Any]:
+        """What this rank needs to resume, and the state dict lacks."""
         mapper, used = self._mapper, self._mapper._current_history_buffer_offset
         history = {name: buffer[:used] for name, buffer in self._history().items()}
         return {**{name: getattr(mapper, name) for name in _COUNTERS}, "history": history}
 
     def load_hidden_state(self, state: Mapping[str, Any] | None) -> None:
+        """None starts it afresh."""
         mapper = self._mapper
         for name, initial in _COUNTERS.items():
             setattr(mapper, name, state[name] if state else initial)
@@ -122,17 +130,11 @@ class _Mapped(SlotTable):
         return {"accumulator": self._mapper._history_accumulator, **self._mapper._history_metadata}
 
 
-class CollisionAdapter(_Mapped, CollectionAdapter):
-    @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, BaseManagedCollisionEmbeddingCollection)
+class _UnshardedCollisions(CollisionTable, UnshardedTable):
+    pass
 
 
-class ShardedCollisionAdapter(_Mapped, ShardedAdapter):
-    @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, BaseShardedManagedCollisionEmbeddingCollection)
-
+class _ShardedCollisions(CollisionTable, ShardedTable):
     def on_change(self, hook: OnChange) -> Removable:
         if not isinstance(self.owner._evict, _Evictor):
             self.owner._evict = _Evictor(self.owner)

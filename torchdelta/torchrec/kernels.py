@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,15 +28,6 @@ _KERNELS: weakref.WeakKeyDictionary[nn.Module, KernelUpdates] = weakref.WeakKeyD
 _SEARCHED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class Listener(NamedTuple):
-    """Wants the ids of the features from `first` to before `stop`, for a table of so many rows."""
-
-    hook: OnChange
-    first: int
-    stop: int
-    rows: int
-
-
 class KernelUpdates:
     """Names the rows that one kernel is about to update, and keeps that from counting as an edit.
 
@@ -45,7 +36,7 @@ class KernelUpdates:
 
     def __init__(self, kernel: Any, lookup: Lookup) -> None:
         self._lookup, self._kernel = lookup, weakref.ref(kernel)
-        self._listeners: dict[object, Listener] = {}
+        self._listeners: dict[object, tuple[OnChange, range, int]] = {}
         self._forward_hook: RemovableHandle | None = None
         operator = kernel._emb_module
         states = [state for table in states_of(operator) for state in table.values()]
@@ -58,13 +49,14 @@ class KernelUpdates:
             _KERNELS[kernel] = cls(kernel, lookup)
         return _KERNELS[kernel]
 
-    def listen(self, listener: Listener) -> Removable:
+    def listen(self, hook: OnChange, features: range, rows: int) -> Removable:
+        """Gives `hook` the ids of those features, for a table of so many rows."""
         key = object()
-        self._listeners[key] = listener
+        self._listeners[key] = hook, features, rows
         if self._forward_hook is None and (kernel := self._kernel()):
             # A break in the graph is better than an update that nobody sees.
-            hook = torch.compiler.disable(partial(KernelUpdates._after_lookup, self))
-            self._forward_hook = kernel.register_forward_hook(hook)
+            after = torch.compiler.disable(partial(KernelUpdates._after_lookup, self))
+            self._forward_hook = kernel.register_forward_hook(after)
         return SimpleNamespace(remove=partial(self._forget, key))
 
     def _forget(self, key: object) -> None:
@@ -82,9 +74,9 @@ class KernelUpdates:
     def _before_update(self, args: Any, watched: list[Any], _: object) -> None:
         values, ends = self._lookup(args)
         ids = values.to("cpu", torch.int64).numpy()
-        for hook, first, stop, rows in list(self._listeners.values()):
+        for hook, features, rows in list(self._listeners.values()):
             if rows:
-                hook(rows_hit(ids[ends[first] : ends[stop]], rows))
+                hook(rows_hit(ids[ends[features.start] : ends[features.stop]], rows))
         watched[:] = writes.before_announced_writes(self.tensors)
 
     def _after_update(self, watched: list[Any], *_: object) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchrec.optim.fused import FusedOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
 
-from torchdelta.tables.base import Updater
+from torchdelta.tables.base import FusedState
 
 # As the optimizers are called that do the same to an unsharded table.
 _KINDS = {
@@ -37,10 +37,10 @@ def inner_optimizers(optimizer: Optimizer) -> list[Optimizer] | None:
     return [] if isinstance(optimizer, FusedOptimizer) else None
 
 
-class FusedUpdater(Updater):
-    """For the table whose shards on this rank, of `rows` in all, are `places` of `operator`'s.
+class KernelOptimizer(FusedState):
+    """The optimizer of a table whose local shards, of `rows` in all, are `operator`'s `places`.
 
-    `owners` are the optimizers through which a program reaches the operator.
+    `owners` are the optimizers through which a program reaches the operator, and `groups` theirs.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class FusedUpdater(Updater):
         }
 
     def counters(self) -> dict[str, Any]:
+        """The numbers that it keeps outside its groups."""
         return {"lr": self._operator.get_learning_rate(), "iter": int(self._operator.iter)}
 
     def load_counters(self, counters: dict[str, Any]) -> None:

@@ -14,17 +14,18 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
 from torchdelta.checkpoint.reading import open_version
-from torchdelta.snapshot.state import PLAN
 from torchdelta.storage.blocks import read_block
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.tensors import raw_bytes
-from torchdelta.tables import Table
+from torchdelta.tables.base import Table
 from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
 from torchdelta.torchrec.planning import stored_name
 
 logger = logging.getLogger("torchdelta")
+
+PLAN = "plan/"  # Begins the name under which a version has its plan.
 
 _RECORDS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,65 +21,86 @@ from torchrec.modules.fused_embedding_modules import (
 )
 
 from torchdelta.storage.tensors import Shard, Spec, blank
-from torchdelta.tables.base import OnChange, Removable, RowTable, Span, Table
-from torchdelta.tables.placement import Placement
-from torchdelta.tables.torch_nn import TorchAdapter
-from torchdelta.torchrec.kernels import KernelUpdates, Listener, account_for_views
-from torchdelta.torchrec.optimizers import FusedUpdater
+from torchdelta.tables.base import FusedState, OnChange, Removable, RowTable, Table
+from torchdelta.tables.layout import Layout, Placement
+from torchdelta.tables.torch_nn import TorchTable, is_torch_table
+from torchdelta.torchrec.kernels import KernelUpdates, account_for_views
+from torchdelta.torchrec.optimizers import KernelOptimizer
 
 _KERNELS = ("dense", "fused", "fused_uvm", "fused_uvm_caching")
-_FUSED = (FusedEmbeddingBagCollection, FusedEmbeddingCollection)
 
 
-class _Member(RowTable):
-    """A table of a collection, where its own name and its features name it too."""
+Seat = tuple[Any, list[int]]
+"""A kernel, and the places among its tables of one table's shards on this rank."""
+
+
+def tables_in(module: nn.Module) -> Iterator[tuple[str, Table]]:
+    tables: Iterable[CollectionTable] = ()
+    if isinstance(module, EmbeddingBagCollection | EmbeddingCollection):
+        tables = UnshardedTable.within(module)
+    elif isinstance(module, FusedEmbeddingBagCollection | FusedEmbeddingCollection):
+        tables = FusedTable.within(module)
+    elif isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection):
+        tables = ShardedTable.within(module)
+    return ((table.path, table) for table in tables)
+
+
+class CollectionTable(RowTable):
+    """A table of a collection, which has it at `path`.
+
+    It `is_planned` if a plan decides which ranks have it, and which optimizer updates it.
+    """
+
+    is_planned = False
+    column_cuts = [0]  # noqa: RUF012
 
     def __init__(self, collection: Any, config: Any) -> None:
         folder = _folder(collection)
         super().__init__(getattr(collection, folder)[config.name])
-        self.path, self.short_name = f"{folder}.{config.name}", config.name
-        self.features = tuple(config.feature_names)
+        self.collection, self.path = collection, f"{folder}.{config.name}"
+        self.short_name, self.features = config.name, tuple(config.feature_names)
+
+    @property
+    def optimizer(self) -> KernelOptimizer | None:
+        """The one that is fused into its kernel, on a rank that has rows of it."""
+        return self.fused if isinstance(self.fused, KernelOptimizer) else None
+
+    def stand_ins(self) -> dict[str, torch.Tensor]:
+        """The `row_tensors` that are stored in place of the collection's state, by its keys."""
+        return {f"{self.path}.weight": self.weight} if self.is_planned else {}
+
+    def already_loaded(self) -> AbstractContextManager[None]:
+        """A block in which `load_state_dict` can do without the keys that have stand-ins."""
+        return nullcontext()
 
 
-class CollectionAdapter(_Member, TorchAdapter):
+class UnshardedTable(CollectionTable, TorchTable):
     """A table of an unsharded collection: torch's own module."""
 
     @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, EmbeddingBagCollection | EmbeddingCollection)
-
-    @classmethod
-    def within(cls, module: Any) -> Iterator[Table]:
+    def within(cls, module: Any) -> Iterator[Any]:
         is_bag = isinstance(module, EmbeddingBagCollection)
         for config in module.embedding_bag_configs() if is_bag else module.embedding_configs():
-            if TorchAdapter.adapts(getattr(module, _folder(module))[config.name]):
+            if is_torch_table(getattr(module, _folder(module))[config.name]):
                 yield cls(module, config)
 
 
-class FusedAdapter(_Member):
+class FusedTable(CollectionTable):
     """A table of an unsharded collection that has its optimizer fused into its kernel."""
 
-    sparse, is_fused = False, True
+    is_planned = True  # As if on one rank, so that its moments fit those of any plan.
 
     def __init__(self, collection: Any, kernel: Any, place: int) -> None:
         super().__init__(collection, kernel._embedding_tables[place])
-        self._collection, self._kernel, self._place = collection, kernel, place
+        self._kernel, self._place = kernel, place
         owners = [kernel.fused_optimizer()]
-        self.updater = FusedUpdater(kernel._emb_module, [place], self.rows, owners)
+        self.fused = KernelOptimizer(kernel._emb_module, [place], self.layout.rows, owners)
 
     @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, _FUSED)
-
-    @classmethod
-    def within(cls, module: Any) -> Iterator[Table]:
+    def within(cls, module: Any) -> Iterator[Any]:
         for kernel in module._emb_modules:
             for place in range(len(kernel._embedding_tables)):
                 yield cls(module, kernel, place)
-
-    @property
-    def is_planned(self) -> bool:
-        return True  # As if on one rank, so that its moments fit those of any plan.
 
     def on_change(self, hook: OnChange) -> Removable:
         if dist.is_initialized() and dist.get_world_size() > 1:
@@ -87,89 +108,63 @@ class FusedAdapter(_Member):
                 f"Table {self.short_name!r} is fused and not sharded, so each rank trains a copy "
                 "of its own, which a version cannot hold. Shard it with DistributedModelParallel."
             )
-        account_for_views(self._collection)
+        account_for_views(self.collection)
         tables = self._kernel._feature_table_map
         features = [at for at, place in enumerate(tables) if place == self._place] or [0, -1]
         updates = KernelUpdates.of(self._kernel, partial(_flat_lookup, len(tables)))
-        return updates.listen(Listener(hook, features[0], features[-1] + 1, self.rows))
+        return updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows)
 
 
-class Seat(NamedTuple):
-    """A table's shards on this rank are numbers `places` among those of `kernel`."""
+class ShardedTable(CollectionTable):
+    """A table of a sharded collection."""
 
-    kernel: Any
-    places: list[int]
-
-
-class ShardedAdapter(_Member):
-    """A table of a sharded collection. `weight` has this rank's column shards one below another."""
-
-    sparse = False
+    layout: ShardLayout
 
     def __init__(self, collection: Any, config: Any, seat: Seat | None) -> None:
         super().__init__(collection, config)
-        self.collection, sharding = collection, collection.module_sharding_plan[config.name]
-        self.is_fused = sharding.compute_kernel != "dense"
-        self._config, self._sharding, self._seat = config, sharding, seat
-        own = [seat.kernel._config.embedding_tables[at] for at in seat.places] if seat else []
-        self._corners = [tuple(t.local_metadata.shard_offsets) for t in own if t.local_metadata]
+        sharding = collection.module_sharding_plan[config.name]
+        self.is_planned = sharding.sharding_type != "data_parallel"
+        self.layout = ShardLayout(self.module, config, sharding, seat)
+        self._is_fused = sharding.compute_kernel != "dense"
+        self._fused_seat = seat if self._is_fused else None
 
     @classmethod
-    def adapts(cls, module: nn.Module) -> bool:
-        return isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection)
-
-    @classmethod
-    def within(cls, module: Any) -> Iterator[Table]:
+    def within(cls, module: Any) -> Iterator[Any]:
         _refuse_unsupported(module)
         seats: dict[str, Seat] = {}
         for lookup in module._lookups:
             for kernel in getattr(lookup, "module", lookup)._emb_modules:
                 for place, table in enumerate(kernel._config.embedding_tables):
-                    seats.setdefault(table.name, Seat(kernel, [])).places.append(place)
+                    seats.setdefault(table.name, (kernel, []))[1].append(place)
         for name, config in module._table_name_to_config.items():
             yield cls(module, config, seats.get(name))
 
     @property
-    def rows(self) -> int:
-        return len(self.weight) // max(1, len(self._corners))
-
-    @property
-    def span(self) -> Span | None:
-        if self._sharding.sharding_type == "data_parallel":
-            return None
-        return Span(self._corners[0][0] if self._corners else 0, self._config.num_embeddings)
-
-    @property
-    def is_planned(self) -> bool:
-        return self.is_sharded
-
-    @cached_property
     def column_cuts(self) -> list[int]:  # type: ignore[override]
-        shards = getattr(self._sharding.sharding_spec, "shards", ())
-        return sorted({0, *(int(shard.shard_offsets[1]) for shard in shards)})
+        return self.layout.column_cuts
 
     @cached_property
-    def updater(self) -> FusedUpdater | None:  # type: ignore[override]
-        if self._seat is None or not self.is_fused:
-            return None
-        kernel, places = self._seat
+    def fused(self) -> FusedState | None:  # type: ignore[override]
+        if self._fused_seat is None:
+            return FusedState() if self._is_fused else None
+        kernel, places = self._fused_seat
         owners = [kernel.fused_optimizer, *self.weight._in_backward_optimizers]  # type: ignore[attr-defined]
-        return FusedUpdater(kernel.emb_module, places, len(self.weight), owners)
+        return KernelOptimizer(kernel.emb_module, places, len(self.weight), owners)
 
     def on_change(self, hook: OnChange) -> Removable | None:
         account_for_views(self.collection)
-        if self._seat is None or not self.is_fused:
+        if self._fused_seat is None:
             return None
-        kernel, places = self._seat
+        kernel, places = self._fused_seat
         features = [at for at, place in enumerate(kernel._feature_table_map) if place in places]
         updates = KernelUpdates.of(kernel, _jagged_lookup)
-        return updates.listen(Listener(hook, features[0], features[-1] + 1, self.rows))
+        return updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows)
 
     def kernel_tensors(self) -> list[torch.Tensor]:
         """A view of each storage that its fused kernel writes, which other tables may share."""
-        if self._seat is None or not self.is_fused:
+        if self._fused_seat is None:
             return []
-        return KernelUpdates.of(self._seat.kernel, _jagged_lookup).tensors
+        return KernelUpdates.of(self._fused_seat[0], _jagged_lookup).tensors
 
     @contextmanager
     def already_loaded(self) -> Iterator[None]:
@@ -181,21 +176,46 @@ class ShardedAdapter(_Member):
         finally:
             self.collection._model_parallel_name_to_local_shards = shards
 
+
+class ShardLayout(Layout):
+    """A sharded table's weight has this rank's column shards one below another."""
+
+    def __init__(self, module: nn.Module, config: Any, sharding: Any, seat: Seat | None) -> None:
+        super().__init__(module)
+        self._config, self._sharding = config, sharding
+        own = [seat[0]._config.embedding_tables[at] for at in seat[1]] if seat else []
+        self._corners = [tuple(t.local_metadata.shard_offsets) for t in own if t.local_metadata]
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        if self._sharding.sharding_type == "data_parallel":
+            return None
+        return self._corners[0][0] if self._corners else 0, self._config.num_embeddings
+
+    @property
+    def rows(self) -> int:
+        return len(self._weight) // max(1, len(self._corners))
+
+    @cached_property
+    def column_cuts(self) -> list[int]:
+        shards = getattr(self._sharding.sharding_spec, "shards", ())
+        return sorted({0, *(int(shard.shard_offsets[1]) for shard in shards)})
+
     def by_row(self, tensor: torch.Tensor) -> torch.Tensor:
-        if len(self._corners) < 2 or len(tensor) != len(self.weight):
+        if len(self._corners) < 2 or len(tensor) != len(self._weight):
             return tensor
         return tensor.unflatten(0, (len(self._corners), self.rows)).transpose(0, 1)
 
     def place(self, tensor: torch.Tensor) -> Placement:
-        if not self.is_sharded:
+        if not self.span:
             return super().place(tensor)
         rows, columns = self._config.num_embeddings, self._config.embedding_dim
         if not self._corners:
             return Placement(Spec(data_type_to_dtype(self._config.data_type), (rows, columns)), ())
-        if tensor.dim() == 1:  # Not of the kernel, whose moments `FusedUpdater` makes columns.
+        if tensor.dim() == 1:  # Not of the kernel, whose moments `KernelOptimizer` makes columns.
             return super().place(tensor)
         corners = self._corners
-        if tensor.shape != self.weight.shape:  # One value for each row and column shard.
+        if tensor.shape != self._weight.shape:  # One value for each row and column shard.
             corners = [(row, self.column_cuts.index(column)) for row, column in corners]
             columns = len(self.column_cuts)
         blocks = tensor.detach().chunk(len(corners))
@@ -203,9 +223,9 @@ class ShardedAdapter(_Member):
 
     def blank_rows(self, spec: Spec) -> torch.Tensor | None:
         if spec.shape == (self._config.num_embeddings, self._config.embedding_dim):
-            return blank(Spec(spec.dtype, tuple(self.weight.shape)))
+            return blank(Spec(spec.dtype, tuple(self._weight.shape)))
         if spec.shape == (self._config.num_embeddings, len(self.column_cuts)):
-            return blank(Spec(spec.dtype, (len(self.weight), 1)))
+            return blank(Spec(spec.dtype, (len(self._weight), 1)))
         return None
 
 

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
 
 from torchdelta.arrays import Ints
-from torchdelta.tables import RowTable, Table
+from torchdelta.tables.base import RowTable, SlotTable, Table
 from torchdelta.torchrec.kernels import rows_hit
-from torchdelta.torchrec.tables import ShardedAdapter
+from torchdelta.torchrec.tables import ShardedTable
 from torchdelta.tracking import DeltaTracker
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.row_tracker import RowTracker
@@ -64,21 +64,27 @@ class TrecTracker(DeltaTracker):
                 tracked.latest = None
 
     def _new_tracker(self, name: str, table: Table, *, shared: bool) -> TableTracker:
-        if isinstance(table, ShardedAdapter):
+        if isinstance(table, ShardedTable):
             return _ReportedTracker(name, table, self._working, self._trec)
         return super()._new_tracker(name, table, shared=shared)
 
     def _on_record(self, fqn: str, ids: torch.Tensor) -> None:
         for tracked in self._trackers.values():
-            if isinstance(tracked, _ReportedTracker) and tracked.fqn == fqn and tracked.table.rows:
-                tracked.latest = rows_hit(ids.to("cpu", torch.int64).numpy(), tracked.table.rows)
+            if (
+                isinstance(tracked, _ReportedTracker)
+                and tracked.fqn == fqn
+                and tracked.table.layout.rows
+            ):
+                tracked.latest = rows_hit(
+                    ids.to("cpu", torch.int64).numpy(), tracked.table.layout.rows
+                )
                 tracked.mark(tracked.latest)
 
 
 class _ReportedTracker(RowTracker):
     """`latest` has the rows of the last lookup, until the step is known to be over."""
 
-    table: ShardedAdapter
+    table: ShardedTable
 
     def __init__(self, name: str, table: RowTable, optimizers: Any, trec: Any) -> None:
         self._trec, self.fqn = trec, trec.table_to_fqn.get(table.short_name)
@@ -102,9 +108,9 @@ class _ReportedTracker(RowTracker):
 
     def _why_missed(self) -> str | None:
         table, trec = self.table, self._trec
-        if table.takes_raw_ids:
+        if isinstance(table, SlotTable):
             return "sees nothing of a managed collision table"
-        if not table.is_fused:
+        if not table.fused:
             return "sees a dense kernel's lookups, and not its updates"
         namesakes = [
             module

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchdelta.arrays import Ints
-from torchdelta.tables import Table
+from torchdelta.tables.base import Table
 
 
 class TableNames:

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from torchdelta import interrupts
 from torchdelta.arrays import Ints
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
-from torchdelta.tables import RecordTable, RowTable, Table, find_tables
+from torchdelta.tables.base import RecordTable, RowTable, Table, takes_raw_ids
 from torchdelta.tables.optimizers import is_wrapper, with_wrapped, working_optimizers
+from torchdelta.tables.registry import find_tables
 from torchdelta.tracking.audit import Audit
 from torchdelta.tracking.base import (
     HOOK_CONSUMERS,
@@ -85,7 +86,7 @@ class DeltaTracker(ModelDeltaTracker):
             return
         named = self._names.ids_by_table(self._ids_of(batch))
         for name, ids in [(name, self._batch_ids(name, ids)) for name, ids in named]:
-            if not self._trackers[name].table.takes_raw_ids:  # Only its lookup finds the rows.
+            if not takes_raw_ids(self._trackers[name].table):  # Only its lookup finds the rows.
                 self._trackers[name].declare(ids)
 
     def prefetch(self, batch: Any) -> None:
@@ -218,7 +219,7 @@ class DeltaTracker(ModelDeltaTracker):
             return
         groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
         for tracked in self._trackers.values():
-            if isinstance(tracked, RowTracker) and not tracked.table.is_fused:  # noqa: SIM102
+            if isinstance(tracked, RowTracker) and not tracked.table.fused:  # noqa: SIM102
                 if group := groups.get(id(tracked.table.weight)):
                     yield tracked, group
 
@@ -254,7 +255,7 @@ class DeltaTracker(ModelDeltaTracker):
         return self._trackers[table]
 
     def _batch_ids(self, table: str, given: Any) -> Ints:
-        is_raw = self._tracker(table).table.takes_raw_ids
+        is_raw = takes_raw_ids(self._tracker(table).table)
         return as_ids(table, given) if is_raw else self._checked(table, given)
 
     def _rows(self, table: str, given: Any) -> Ints:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchdelta.arrays import Ints
-from torchdelta.tables import SlotTable, Table
+from torchdelta.tables.base import SlotTable, Table
 from torchdelta.tracking.base import UniqueRows
 from torchdelta.tracking.batch_ids import as_ids
 from torchdelta.tracking.delta_tracker import DeltaTracker

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchdelta.arrays import Ints, no_ints, sorted_unique
-from torchdelta.tables import RecordTable
+from torchdelta.tables.base import RecordTable
 from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.table_tracker import TableTracker
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchdelta.arrays import Ints, all_below
-from torchdelta.tables import RowTable
-from torchdelta.tables.base import Handles
+from torchdelta.tables.base import Handles, RowTable, SlotTable
 from torchdelta.tables.optimizers import state_of
+from torchdelta.tables.torch_nn import TorchTable, lookup_writes
 from torchdelta.tracking.dirty import DirtyRows
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
@@ -41,7 +41,7 @@ class RowTracker(TableTracker):
         self, name: str, table: RowTable, optimizers: Sequence[Optimizer], *, shared: bool
     ) -> None:
         super().__init__(name, table)
-        self.dirty = DirtyRows(table.rows)
+        self.dirty = DirtyRows(table.layout.rows)
         self._first_values: dict[str, FirstValues] = {}
         self._optimizers = optimizers
         self._shared = shared  # Another table looks the same weight up.
@@ -57,8 +57,10 @@ class RowTracker(TableTracker):
         self._before_hook = WeakHook(self._before_lookup)
         self._after_hook = WeakHook(self._after_lookup)
         module = table.module
-        self._handles.append(module.register_forward_pre_hook(self._before_hook, with_kwargs=True))
-        if table.lookup_writes:
+        if isinstance(table, TorchTable):  # The others name their rows by `on_change`.
+            hook = module.register_forward_pre_hook(self._before_hook, with_kwargs=True)
+            self._handles.append(hook)
+        if lookup_writes(table):
             self._handles.append(module.register_forward_hook(self._after_hook, prepend=True))
 
     @property
@@ -78,22 +80,23 @@ class RowTracker(TableTracker):
     @property
     def offset(self) -> int:
         """The number of this rank's first row. Within this class, rows count from there."""
-        span = self.table.span
-        return span.first_row if span else 0
+        span = self.table.layout.span
+        return span[0] if span else 0
 
     def declare(self, ids: Ints | None) -> None:
-        if ids is not None and self.table.is_sharded:
-            ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.rows)]
+        if ids is not None and self.table.layout.span:
+            ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.layout.rows)]
             ids = ids - self.offset
         self.mark(ids)
 
     def declare_edited(self, ids: Ints | None) -> None:
-        self.table.refresh()
+        self._refresh()
         (self.outside.excuse_all if ids is None else self.outside.excuse_rows)(self.tensors())
         self.declare(ids)
 
     def stray(self, ids: Ints) -> str | None:
-        rows = span.all_rows if (span := self.table.span) else self.table.rows
+        span = self.table.layout.span
+        rows = span[1] if span else self.table.layout.rows
         if all_below(ids, rows):
             return None
         first = ids[(ids < 0) | (ids >= rows)][0]
@@ -106,7 +109,7 @@ class RowTracker(TableTracker):
 
     def first_values(self, consumer: str) -> torch.Tensor | None:
         kept = self._first_values.get(consumer)
-        return None if kept is None else kept.read(self.table.by_row(self.table.weight))
+        return None if kept is None else kept.read(self.table.layout.by_row(self.table.weight))
 
     def take(self, consumer: str) -> Ints | None:
         if consumer in self._first_values:
@@ -121,28 +124,28 @@ class RowTracker(TableTracker):
             self._first_values[consumer].roll_back(ids, values)
 
     def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
-        by_row = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
-        return np.arange(self.table.rows) + self.offset, by_row
+        by_row = {key: self.table.layout.by_row(tensor) for key, tensor in self.tensors().items()}
+        return np.arange(self.table.layout.rows) + self.offset, by_row
 
     def tensors(self) -> dict[Any, torch.Tensor]:
         """The weight, and the optimizers' state that has a row for each of its rows."""
         weight = self.table.weight
         found: dict[Any, torch.Tensor] = {**self.table.row_tensors()}
-        if updater := self.table.updater:
-            return found | updater.moments()
+        if fused := self.table.fused:
+            return found | fused.moments()
         for index, optimizer in enumerate(self._optimizers):
             for key, value in state_of(optimizer, weight).items():
-                if self.table.has_rows(value):
+                if self.table.layout.has_rows(value):
                     found[index, key] = value
         return found
 
     def mark(self, ids: Ints | None) -> None:
-        if (rows := self.table.rows) != self.dirty.rows:
+        if (rows := self.table.layout.rows) != self.dirty.rows:
             self.dirty, ids = self.dirty.resized(rows), None
             self._first_values = {name: FirstValues(rows) for name in self._first_values}
             self._looked_up = None
         for first_values in self._first_values.values():
-            first_values.record(self.table.by_row(self.table.weight), ids)
+            first_values.record(self.table.layout.by_row(self.table.weight), ids)
         self.marks += ids is None or len(ids) > 0
         self.dirty.mark(ids)
 
@@ -154,11 +157,11 @@ class RowTracker(TableTracker):
             logger.warning("Table %r is written whole in every version: %s", self.name, reason)
 
     def notice_outside_writes(self) -> None:
-        self.table.refresh()
+        self._refresh()
         self._check_tensors()
-        if self.table.rows != self.dirty.rows:
+        if self.table.layout.rows != self.dirty.rows:
             self.mark(None)  # Which makes a map of the new size.
-        rows = {key: self.table.by_row(tensor) for key, tensor in self.tensors().items()}
+        rows = {key: self.table.layout.by_row(tensor) for key, tensor in self.tensors().items()}
         self.outside.find(rows, self.dirty, self.mark, compares=not self._moves_all_over)
 
     def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
@@ -166,7 +169,7 @@ class RowTracker(TableTracker):
         if not self.outside.is_in_use or weight is not self._weight:
             self._start_use()
         state = state_of(optimizer, weight)
-        self.outside.before_update([weight, *filter(self.table.has_rows, state.values())])
+        self.outside.before_update([weight, *filter(self.table.layout.has_rows, state.values())])
         if self._state_size is None:
             WriteDetector.of(weight).learn_holders(weight)
         self._state_size = len(state)
@@ -175,7 +178,7 @@ class RowTracker(TableTracker):
         if reason:
             self.mark_all(reason)
         elif (gradient := weight.grad) is not None:
-            self.mark(rows_with_gradient(self.table.by_row(gradient)))
+            self.mark(rows_with_gradient(self.table.layout.by_row(gradient)))
 
     def after_step(self, optimizer: Optimizer) -> None:
         self.outside.after_update()
@@ -186,9 +189,13 @@ class RowTracker(TableTracker):
     def _on_change(self, rows: Ints) -> None:
         if not self.outside.is_in_use:
             self._start_use()
-        if (updater := self.table.updater) and updater.moves_every_row:
+        if self.table.fused and self.table.fused.moves_every_row:
             self.mark_all("its fused optimizer averages all rows. Use one that does not.")
         self.mark(rows)
+
+    def _refresh(self) -> None:
+        if isinstance(self.table, SlotTable):
+            self.table.refresh()
 
     def _start_use(self) -> None:
         self._check_tensors()
@@ -216,19 +223,21 @@ class RowTracker(TableTracker):
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table, weight = self.table, self.table.weight
-        if table.lookup_writes:
+        assert isinstance(table, TorchTable)
+        writes = lookup_writes(table)
+        if writes:
             self.outside.before_update([])  # In case the last lookup raised.
         trains = weight.requires_grad and torch.is_grad_enabled()
         # `functional_call` puts another tensor in the weight's place for a moment.
-        if weight is not self._weight or not (trains or table.lookup_writes):
+        if weight is not self._weight or not (trains or writes):
             return
         if trains and (thread := threading.current_thread()) is not self._trainer:
             self._change_trainer(thread)
         found = table.looked_up(args, kwargs)
         ids = None if found is None else _readable(found)
-        if ids is None or not all_below(ids, table.rows):  # The lookup will refuse bad ids.
+        if ids is None or not all_below(ids, table.layout.rows):  # The lookup will refuse bad ids.
             return
-        if table.lookup_writes and not self._shared and self._encloses_lookup():
+        if writes and not self._shared and self._encloses_lookup():
             self.outside.before_update([weight])
         self.mark(ids)
         if trains and not self._shared:
@@ -254,7 +263,7 @@ class RowTracker(TableTracker):
     def _expect_gradient(self, weight: torch.Tensor, ids: Ints) -> None:
         if not self._gradient_hook:
             self._gradient_hook.append(weight.register_hook(WeakHook(self._check_gradient)))
-        if not self.table.sparse:
+        if not self.table.module.sparse:
             if self._looked_up is None:
                 self._looked_up = np.zeros(len(weight), np.bool_)
             self._looked_up[ids] = True
@@ -266,7 +275,7 @@ class RowTracker(TableTracker):
         if self._looked_up is not None:
             self._used_elsewhere = not self._looked_up[rows_with_gradient(gradient)].all()
         else:
-            self._used_elsewhere = self.table.sparse
+            self._used_elsewhere = bool(self.table.module.sparse)
 
 
 def _is_ours(hook: object) -> bool:

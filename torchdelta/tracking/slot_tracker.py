@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchdelta.arrays import Ints, sorted_unique
-from torchdelta.tables import SlotTable
+from torchdelta.tables.base import SlotTable
 from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.row_tracker import RowTracker
 
@@ -50,7 +50,7 @@ class SlotTracker(RowTracker):
         self._stores.pop(consumer, None)
 
     def mark(self, ids: Ints | None) -> None:
-        rows = self.table.rows
+        rows = self.table.layout.rows
         if rows != self.dirty.rows:
             self._stores, ids = {consumer: _FirstOwners(rows) for consumer in self._stores}, None
         for store in self._stores.values():

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from torchdelta.arrays import Ints
-from torchdelta.tables import Table
-from torchdelta.tables.base import Handles
+from torchdelta.tables.base import Handles, Table
 from torchdelta.tracking.listeners import WeakHook
 
 

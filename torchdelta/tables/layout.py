@@ -6,10 +6,11 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from torchdelta.errors import CheckpointError
-from torchdelta.storage.tensors import Shard, Spec
+from torchdelta.storage.tensors import Shard, Spec, blank
 
 
 class Placement(NamedTuple):
@@ -19,6 +20,56 @@ class Placement(NamedTuple):
     shards: tuple[Shard, ...]
     replicated: bool = False
     spare: bool = False
+
+
+class Layout:
+    """Where this rank's rows of a table lie in the whole. By default it has them all.
+
+    It serves for the weight, and for any tensor that `has_rows`, such as an optimizer's moment.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = module
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """For a sharded table: this rank's first row, and the number of rows on all ranks."""
+        return None
+
+    @property
+    def rows(self) -> int:
+        """How many this rank has."""
+        return self._weight.shape[0]
+
+    def has_rows(self, value: Any) -> bool:
+        """Whether `value`, from an optimizer's state for the weight, has one row for each id."""
+        return (
+            isinstance(value, torch.Tensor)
+            and value.layout is torch.strided
+            and value.shape[:1] == self._weight.shape[:1]
+        )
+
+    def by_row(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of the tensor with one entry for each of `rows`."""
+        return tensor
+
+    def place(self, tensor: torch.Tensor) -> Placement:
+        """Where the tensor lies in that of all ranks."""
+        if (span := self.span) is None:
+            return placement_of(tensor)
+        first_row, all_rows = span
+        shard = Shard(tensor.detach(), (first_row, *[0] * (tensor.dim() - 1)))
+        return Placement(Spec(tensor.dtype, (all_rows, *tensor.shape[1:])), (shard,))
+
+    def blank_rows(self, spec: Spec) -> torch.Tensor | None:
+        """The reverse: new memory for this rank's part of such a tensor, if `spec` is one's."""
+        if spec.shape[:1] != self.place(self._weight).spec.shape[:1]:
+            return None
+        return blank(Spec(spec.dtype, (self.rows, *spec.shape[1:])))
+
+    @property
+    def _weight(self) -> torch.Tensor:
+        return self._module._parameters["weight"]
 
 
 def is_distributed(value: Any) -> bool:

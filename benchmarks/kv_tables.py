@@ -16,7 +16,7 @@ import torch
 from measuring import seconds
 from raw_ids import BATCH, RANDOM, WIDTH, popular, race, run_parts, scatter, trainer
 
-from torchdelta.embeddings import KVEmbedding, KVTensor
+from torchdelta import KVEmbedding, KVTensor
 from torchdelta.embeddings.database import tuned_options
 
 

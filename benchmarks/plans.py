@@ -17,7 +17,8 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.sharding_plan import get_default_sharders
 
-from torchdelta.torchrec import plan, plan_to_json
+from torchdelta.torchrec import plan
+from torchdelta.torchrec.plan_json import plan_to_json
 
 BATCH, LOADS, TARGET = 4096, 9, 50
 

@@ -89,7 +89,7 @@ def main() -> None:
         min(when for shown, when in served.items() if shown >= step) - began
         for step, began in boundaries.items()
     ]
-    sent = np.mean([sum(f.nbytes for f in m.files) + len(m.to_bytes()) for m in later])
+    sent = np.mean([sum(p.nbytes + p.data_bytes for p in m.parts) + m.root_bytes for m in later])
     stored = np.mean([manifest.nbytes for manifest in later])
     bases = sum(manifest.kind == "base" for manifest in later)
     gap = np.median(np.diff(list(boundaries.values())))

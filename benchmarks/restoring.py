@@ -34,7 +34,7 @@ def longest_chain(folder: str) -> tuple[int, int]:
     """The bytes that the costliest version reads, and its step."""
     log = VersionLog(folder)
     plans = ((ReadPlan(log, m, m.tensors), m.step) for m in log.manifests())
-    return max((sum(file.nbytes for file in plan.files), step) for plan, step in plans)
+    return max((sum(file.nbytes for file in plan.files()), step) for plan, step in plans)
 
 
 def median_seconds_cold(work: Callable[[], object], folder: str) -> float:

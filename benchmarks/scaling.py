@@ -1,28 +1,36 @@
 """How a checkpoint's cost grows: with the tables, the dirty share, their number, and the ranks.
 
-python benchmarks/scaling.py [size] [share] [tables] [ranks] [manifest]
+python benchmarks/scaling.py [size] [share] [tables] [ranks] [coordinator] [manifests]
 """
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import socket
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
+import psutil
 import torch
 import torch.distributed as dist
+from large_version import LargeVersion
 from measuring import Results, bytes_moved, median_seconds, on_ranks, seconds
 from training import Trainer, save_with_fsync
 from workload import EVERY, Workload
 
 import torchdelta as td
-from torchdelta.storage.manifest import ChunkMetadata, File, Manifest
-from torchdelta.storage.tensors import Spec
+from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.rendezvous import Group
+from torchdelta.pipeline.controller import Controller
+from torchdelta.snapshot.planner import Growth, RankReport, Sizes, plan_version
 
 add = Results("scaling").add
 
@@ -38,7 +46,7 @@ def checkpoints_after(
         if dist.is_initialized():
             dist.barrier()
         written, stall = bytes_moved("wchar"), seconds(hook.save)
-        costs.append((stall, stall + seconds(hook._settle), bytes_moved("wchar") - written))
+        costs.append((stall, stall + seconds(hook._wait_for_write), bytes_moved("wchar") - written))
         hook.wait()
     hook.close()
     stall, durable, nbytes = map(statistics.median, zip(*costs[1:], strict=True))
@@ -110,34 +118,94 @@ def ranks() -> None:
         add(f"a rank's bytes, {name}", costs[count][2], "one rank", costs[1][2], "MB")
 
 
-def manifest() -> None:
-    """A delta's, for 1,000 ranks that each have a shard of that many weights and their moments."""
-    for count in (1, 100):
-        names = [
-            f"{kind}/sparse.table{n}.weight" for kind in ("model", "sum") for n in range(count)
+REPORT = RankReport(digest="0" * 16, sizes=Sizes(10**7, 10**6, 10**9), rules={})
+
+
+def _plan(reports: list[RankReport]) -> object:
+    typed = msgspec.convert(reports, list[RankReport])
+    return plan_version(typed, Growth(), "0" * 16, has_keep=True, lead=None)
+
+
+def _light_rank(index: int, size: int, port: int, results: multiprocessing.Queue) -> None:
+    """A real coordinator and a real stage over a range, with no model and no process group."""
+    store, process, repeats = dist.TCPStore("127.0.0.1", port), psutil.Process(), 100
+    store.add("started", 1)
+    while store.add("started", 0) < size:
+        time.sleep(0.05)
+    threads, descriptors = process.num_threads(), process.num_fds()
+    own = Coordinator(Group(tuple(range(size)), index, store), "bench", is_supervised=True)
+    found = {"connect": seconds(partial(own.connect, 0))}
+
+    def measure(name: str, work: Callable[[], object]) -> None:
+        began = time.process_time()
+        found[name] = seconds(work) / repeats
+        found[f"{name} CPU"] = (time.process_time() - began) / repeats
+
+    with own.together("plans", 0):
+        own.exchange()
+        measure("plan", lambda: [own.exchange(REPORT, _plan) for _ in range(repeats)])
+    stage = Controller(own, None, {}, prefetch=0, auto_boundary=True)
+    measure("round", lambda: list(stage.begin(range(repeats))))
+    found["threads"] = process.num_threads() - threads
+    found["descriptors"] = process.num_fds() - descriptors
+    stage.runtime.exchange("the end")
+    stage.shutdown()
+    if index == 0:
+        results.put(found)
+
+
+def coordinator() -> None:
+    """The ranks share two cores, so the leader's CPU time says more than the clock does."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    context = multiprocessing.get_context("fork")
+    for size in (2, 16, 128, 256):
+        listener, results = socket.create_server(("127.0.0.1", 0), backlog=size), context.Queue()
+        port = listener.getsockname()[1]
+        ranks = [
+            context.Process(target=_light_rank, args=(n, size, port, results)) for n in range(size)
         ]
-        pieces = tuple(
-            ChunkMetadata(name, (0, 0), (9999, 32), "ids/0", span=(10**8, 10**9)) for name in names
+        for rank in ranks:
+            rank.start()
+        store = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
-        files = [
-            File(f"0000000002/{'0' * 16}-rank{rank}-{label}.safetensors", 10**7, "0" * 16, own)
-            for rank in range(1000)
-            for label, own in (("rows0", pieces), ("state", ()))
-        ]
-        specs = dict.fromkeys(names, Spec(torch.float32, (10**9, 32)))
-        delta = Manifest(
-            "checkpoint", "", 2, "", (1, ""), 2, 1000, 0.0, specs, frozenset(), (*files,)
-        )
-        content = delta.to_bytes()
-        writing = median_seconds(delta.to_bytes)
-        reading = median_seconds(partial(Manifest.from_bytes, content, ""))
+        found = results.get(timeout=600)
+        for rank in ranks:
+            rank.join()
+        del store
         print(
-            f"a manifest of 1,000 ranks and {count} tables on each: {len(content) / 1e6:.1f} MB, "
-            f"{writing:.2f} s to write and {reading:.2f} s to read"
+            f"{size} ranks: connected in {found['connect']:.2f} s. The leader has "
+            f"{found['threads']} more threads and {found['descriptors']} more descriptors."
         )
+        for name in ("plan", "round"):
+            wall, busy = (1e3 * found[key] for key in (name, f"{name} CPU"))
+            print(f"  a {name}: {wall:.2f} ms, of which the leader computes {busy:.2f} ms")
+
+
+def manifests() -> None:
+    """For 1,000 ranks that each have a shard of 100 tables, and of their moments."""
+    reports = msgspec.msgpack.decode(msgspec.msgpack.encode([REPORT] * 1000))
+    print(f"planning for 1,000 ranks: {1e3 * median_seconds(partial(_plan, reports)):.1f} ms")
+    with tempfile.TemporaryDirectory() as folder:
+        job = LargeVersion(Path(folder), ranks=1000, tables=100, stored=[500])
+        for number, kind in enumerate(["the first base", "a delta", "a new base"], 1):
+            root = job.commit(number, as_base=number == 3)
+            before = bytes_moved("rchar")
+            job.assert_restores(500)
+            print(
+                f"{kind}: a root of {root.root_bytes / 1e3:.0f} kB over ranks' manifests of "
+                f"{sum(part.nbytes for part in root.all_parts) / 1e6:.0f} MB, from reports of "
+                f"{job.report_bytes / 1e6:.0f} MB. One rank's restore reads "
+                f"{(bytes_moved('rchar') - before) / 1e6:.1f} MB."
+            )
+            print("  " + ", ".join(f"{n}: {1e3 * time:.0f} ms" for n, time in job.seconds.items()))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (size, share, tables, ranks, manifest)}
+    parts = {part.__name__: part for part in (size, share, tables, ranks, coordinator, manifests)}
     for name in sys.argv[1:] or parts:
         parts[name]()

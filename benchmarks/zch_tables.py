@@ -12,7 +12,7 @@ import torch
 from raw_ids import BATCH, RANDOM, WIDTH, Step, popular, race, run_parts, scatter, trainer
 from torch import nn
 
-from torchdelta.embeddings import ZchEmbedding
+from torchdelta import ZchEmbedding
 
 
 def full_table(size: int, eviction: str) -> ZchEmbedding:

@@ -14,14 +14,13 @@ BEFORE = f"""
 import os, sys, torch
 sys.path.insert(0, {str(ROOT)!r})
 from test.support import models
-from torchdelta.demo.gloo import init_gloo
 
 model, serving_model = models.Towers(), models.Towers()
 optimizer = torch.optim.Adagrad(model.parameters())
 loader = models.make_batches(40 + int(os.environ.get("RANK", 0)), int(os.environ.get("RANK", 0)))
 if "RANK" in os.environ:
-    init_gloo()
-    model = torch.nn.parallel.DistributedDataParallel(model)
+    torch.distributed.init_process_group("gloo")
+    model = models.ddp(model)
 
 def train_step(batch):
     models.train_step(model, optimizer, batch)

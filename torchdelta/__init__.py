@@ -6,18 +6,12 @@ from typing import Any as _Any
 
 from torch.utils.data import IterDataPipe as _IterDataPipe
 
-from torchdelta.checkpoint import DeltaCheckpointing, load_state_dict
-from torchdelta.embeddings import (
-    KVEmbedding,
-    KVEmbeddingBag,
-    KVTensor,
-    RocksDBCheckpointHandle,
-    ZchEmbedding,
-    ZchEmbeddingBag,
-    ZchEmbeddingCollection,
-    get_default_sharders,
-    shard,
-)
+from torchdelta.checkpoint.hook import DeltaCheckpointing
+from torchdelta.checkpoint.reading import load_state_dict
+from torchdelta.embeddings.handles import KVTensor, RocksDBCheckpointHandle
+from torchdelta.embeddings.kv import KVEmbedding, KVEmbeddingBag
+from torchdelta.embeddings.sharding import get_default_sharders, shard
+from torchdelta.embeddings.zch import ZchEmbedding, ZchEmbeddingBag, ZchEmbeddingCollection
 from torchdelta.errors import (
     CheckpointError,
     PeerFailedError,
@@ -28,17 +22,15 @@ from torchdelta.errors import (
     TorchDeltaError,
     TrackingError,
 )
-from torchdelta.pipeline import Boundary, FullSync, Hook
-from torchdelta.plans import PlanStore
-from torchdelta.publish import DeltaPublish, Subscriber
-from torchdelta.storage import list_versions
-from torchdelta.tracking import (
-    DeltaTracker,
-    ModelDeltaTracker,
-    RawIdTracker,
-    TrackingMode,
-    UniqueRows,
-)
+from torchdelta.pipeline.hooks import Boundary, Hook
+from torchdelta.pipeline.stage import FullSync
+from torchdelta.plans.store import PlanStore
+from torchdelta.publish.hook import DeltaPublish
+from torchdelta.publish.subscriber import Subscriber
+from torchdelta.storage.log import list_versions
+from torchdelta.tracking.base import ModelDeltaTracker, TrackingMode, UniqueRows
+from torchdelta.tracking.delta_tracker import DeltaTracker
+from torchdelta.tracking.raw_id_tracker import RawIdTracker
 
 __all__ = [
     "Boundary",

@@ -7,8 +7,10 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
 
+import torch.distributed as dist
+
 INT64_MAX = 2**63 - 1
-_LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit gloo's clock, in nanoseconds.
+_LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit a lock's clock, in nanoseconds.
 
 
 def is_whole(value: Any) -> bool:
@@ -36,6 +38,14 @@ def optional_keep(keep: Any) -> int | None:
     if is_whole(keep) and keep < 1:
         raise ValueError(f"`keep` must be 1 or more, or None to keep all, not {keep}.")
     return None if keep is None else whole_number("keep", keep)
+
+
+def optional_group(group: Any) -> dist.ProcessGroup | None:
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("This rank is not in `group`. Build this on the group's ranks only.")
+    raise TypeError(f"`group` must be a ProcessGroup, from `new_group`, not {group!r}.")
 
 
 def magnitude(name: str, value: Any) -> float:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import secrets
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -13,9 +14,11 @@ from torch.utils.data import IterDataPipe
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph_settings import apply_sharding
 
-from torchdelta import pipeline
+from torchdelta import interrupts
 from torchdelta.arguments import is_whole
-from torchdelta.pipeline.controller import Controller
+from torchdelta.errors import PositionError, TorchDeltaError
+from torchdelta.pipeline import stage
+from torchdelta.pipeline.controller import WRONG_PROCESS, Controller
 
 try:
     from torchdata import dataloader2 as upstream
@@ -32,16 +35,35 @@ logger = logging.getLogger("torchdelta")
 
 _SEEDS = 1 << 63
 
+# DataLoader2 pickles its graph, and iterates the copy. A copy of the stage finds the live
+# controller here, so that its hooks see the live model and no model is copied.
+_CONTROLLERS: weakref.WeakValueDictionary[str, Controller] = weakref.WeakValueDictionary()
 
-class FullSync(pipeline.FullSync, UpstreamFullSync):
+
+class FullSync(stage.FullSync, UpstreamFullSync):
     """What `.delta_sync(...)` returns. Keep it, for `restore`, `epoch`, `pause()` and the rest.
 
     Because it is also upstream's FullSync, the distributed service does not add that behind it.
     """
 
     def __iter__(self) -> Iterator[Any]:
-        self._controller.leave_pass()  # The reading service has reset the graph under it.
-        return self._controller.begin(self.source, can_rewind=False)
+        if "_controller" not in vars(self):
+            raise TorchDeltaError(WRONG_PROCESS)
+        controller, rewinds = self._controller, self._controller.rewinds
+
+        def refuse_if_restored() -> None:
+            if controller.rewinds != rewinds:
+                raise PositionError(
+                    "the position was restored after `iter()`, when this loader had seeded the "
+                    "pass. Restore before the loop, or leave it and start another."
+                )
+
+        controller.leave_pass()  # The reading service has reset the graph under it.
+        return controller.begin(self.source, refuse_if_restored)
+
+    def is_replicable(self) -> bool:
+        """Keeps DataLoader2 from moving the stage into its workers."""
+        return False
 
     @property
     def datapipe(self) -> IterDataPipe[Any]:
@@ -51,15 +73,25 @@ class FullSync(pipeline.FullSync, UpstreamFullSync):
         """A pass begins in `__iter__`."""
 
     def __getstate__(self) -> Any:
+        state = dict(vars(self))
+        controller = state.pop("_controller", None)
+        if controller:
+            state["_key"] = self._key = vars(self).get("_key") or secrets.token_hex(8)
+            _CONTROLLERS[self._key] = controller
         if IterDataPipe.getstate_hook is None:
-            return self.__dict__
+            return state
         # A service walks the graph before it seeds, pauses or resets it, and meets this stage
         # first. None of that is safe beside a fetch.
-        self._controller.rest()
-        return IterDataPipe.getstate_hook(self.__dict__)
+        if controller and (runtime := controller.runtime).is_in_own_process:
+            with interrupts.deferred():
+                runtime.queue.rest(runtime.coordinator.timeout)
+        return IterDataPipe.getstate_hook(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        # In another process there is none, and `__iter__` says why.
+        if controller := _CONTROLLERS.get(state["_key"]):
+            self._controller = controller
 
     def __del__(self) -> None:
         """A copy that goes away must not shut down the controller that it shares."""
@@ -111,12 +143,12 @@ class ReadingService(upstream.SequentialReadingService):
         if seed is None:
             seed = seed_generator.generate_shared_seed() if self._seed is None else self._seed
         # Upstream's own broadcast would know nothing of the timeout, or of a rank that is gone.
-        seed = controller.crew.meeting("a new pass").agree(seed, lambda seeds: seeds[0])
-        controller.position = replace(controller.position, seed=seed)
+        seed = int(controller.runtime.exchange("a new pass", str(seed), lambda seeds: seeds[0]))
+        controller.set_seed(seed)
         # Hashed, or runs with neighbouring seeds would share their epochs' orders.
         seed_generator.seed(hash((seed, controller.upcoming_pass)) % _SEEDS)
         if not self._has_distributed:
-            seed_generator.spawn(controller.crew.team.index, inplace=True)
+            seed_generator.spawn(controller.runtime.coordinator.group.index, inplace=True)
         reset_fn = super().initialize_iteration(seed_generator, iter_reset_fn)
         for service in self.reading_services:
             # What workers answered during a pause would otherwise turn up in the new pass.
@@ -127,21 +159,21 @@ class ReadingService(upstream.SequentialReadingService):
 
     def finalize(self) -> None:
         controller, self._controller = self._controller, None
-        if controller is not None and controller.is_in_own_process:
+        if controller is not None and controller.runtime.is_in_own_process:
             try:
                 controller.shutdown(sys.exc_info()[1])
             finally:
                 super().finalize()
 
     def _pause(self, pause_fn: Callable[[Any], Any] | None = None) -> Any:
-        self._bound().pauses.pause()
+        self._bound().runtime.pause()
         was_paused, self._paused = self._paused, True
         return pause_fn if was_paused else super()._pause(pause_fn)
 
     def _resume(self, resume_fn: Callable[[Any], Any] | None = None) -> Any:
         if self._paused:
             self._paused, resume_fn = False, super()._resume(resume_fn)
-        self._bound().pauses.resume()
+        self._bound().runtime.resume()
         return resume_fn
 
     def _bind(self, datapipe: Any) -> None:
@@ -150,22 +182,17 @@ class ReadingService(upstream.SequentialReadingService):
                 "ReadingService needs a graph that ends in `.delta_sync(...)`, not in "
                 f"{type(datapipe).__name__}."
             )
-        crew = pipeline.controller_of(datapipe).crew
-        if (
-            self._has_distributed
-            and dist.is_initialized()
-            and crew.team.size < dist.get_world_size()
-        ):
+        controller = stage.controller_of(datapipe)
+        group = controller.runtime.coordinator.group
+        if self._has_distributed and dist.is_initialized() and group.size < dist.get_world_size():
             raise ValueError(
                 "DistributedReadingService needs every rank, and the stage has a `group`. Leave it "
                 "out: ReadingService shards among the group's ranks by itself."
             )
-        crew.meeting("the loader's start").agree()
-        self._controller = pipeline.controller_of(datapipe)
+        controller.runtime.exchange("the loader's start")
+        self._controller = controller
         if not self._has_distributed:
-            apply_sharding(
-                datapipe, crew.team.size, crew.team.index, SHARDING_PRIORITIES.DISTRIBUTED
-            )
+            apply_sharding(datapipe, group.size, group.index, SHARDING_PRIORITIES.DISTRIBUTED)
 
     @property
     def _has_distributed(self) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 
 class TorchDeltaError(RuntimeError):
@@ -28,6 +28,20 @@ class SyncTimeoutError(RankError):
 
 class PeerFailedError(RankError):
     """`ranks` raised, died or left the loop, so `step` cannot happen."""
+
+
+class Fault(NamedTuple):
+    """A RankError as data, for the leader to send. The first `exchanges` can still complete."""
+
+    is_timeout: bool
+    message: str
+    step: int
+    ranks: Sequence[int]
+    exchanges: int = 0
+
+    def error(self) -> RankError:
+        kind = SyncTimeoutError if self.is_timeout else PeerFailedError
+        return kind(self.message, self.step, self.ranks)
 
 
 class PositionError(TorchDeltaError):
@@ -79,7 +93,12 @@ class Preempted(TorchDeltaError):
 
 def describe(error: BaseException) -> str:
     """An exception in one piece of text, for another rank to show."""
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {as_text(error)}"
+
+
+def as_text(error: BaseException) -> str:
+    """Its message, in a form that can be sent even if it names a path that is not UTF-8."""
+    return str(error).encode(errors="backslashreplace").decode()
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from torchdelta.pipeline import Stage
-from torchdelta.pipeline.controller import Batches
+from torchdelta.pipeline.controller import EpochIterator
+from torchdelta.pipeline.stage import Stage
 
 try:
     from torchdata.nodes import BaseNode, Loader
@@ -32,14 +32,14 @@ class FullSync(Stage, BaseNode[T]):
                 "IterableWrapper, or use `torchdelta.FullSync`."
             )
         BaseNode.__init__(self)
-        self._batches: Batches | None = None
+        self._batches: EpochIterator | None = None
         super().__init__(Loader(source, restart_on_stop_iteration=False), *args, **kwargs)
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
         """Starts a pass: from `initial_state`, from a position just restored, or else afresh."""
         super().reset(initial_state)
         self._batches = None
-        self._controller.pauses.resume_own()
+        self._controller.runtime.resume(only_own=True)
         if initial_state is not None:
             self.load_state_dict(initial_state)
 

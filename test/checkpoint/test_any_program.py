@@ -12,7 +12,7 @@ from test.support.interrupts import ctrl_c_at
 from test.support.models import Towers, assert_same
 from test.support.runs import Run
 from test.support.writes import EDITS, VIEWS
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 
 ROWS = 300
 
@@ -136,12 +136,12 @@ class Program:
 @given(
     optimizer=st.sampled_from(list(OPTIMIZERS)),
     is_zch=st.booleans(),
-    file_bytes=st.sampled_from([4 << 10, shares.FILE_BYTES]),  # With small files, bases stream.
+    file_bytes=st.sampled_from([4 << 10, CONFIG.file_bytes]),  # With small files, bases stream.
     draws=st.randoms(use_true_random=True),
 )
 def test_every_version_equals_a_live_copy(tmp_path_factory, optimizer, is_zch, file_bytes, draws):
     torch.manual_seed(0)
-    usual, shares.FILE_BYTES = shares.FILE_BYTES, file_bytes
+    usual, CONFIG.file_bytes = CONFIG.file_bytes, file_bytes
     program = Program(tmp_path_factory.mktemp("program"), optimizer, is_zch)
     try:
         for action in [*draws.choices(ACTIONS, k=30), "save", "publish"]:
@@ -154,7 +154,7 @@ def test_every_version_equals_a_live_copy(tmp_path_factory, optimizer, is_zch, f
         program.save(0)
     finally:
         program.close(0)
-        shares.FILE_BYTES = usual
+        CONFIG.file_bytes = usual
     stored = [version.step for version in td.list_versions(program.run.path)]
     assert stored[-1] == program.count
     program.new_run().assert_restores({step: program.live[step] for step in stored})

@@ -1,17 +1,15 @@
 """A run whose weights turn NaN keeps its last finite checkpoint."""
 
-import dataclasses
-
 import pytest
 import torch
 
 import torchdelta as td
+from test.support.fuzzing import rewrite_manifest
 from test.support.keyed import EVERY_ID, MixedRun, fill
 from test.support.logs import steps
 from test.support.models import Towers
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
-from torchdelta.storage.log import VersionLog, manifest_name
 
 IDLE_ROW = 1999  # No batch has it, so only one delta does.
 
@@ -90,9 +88,8 @@ def test_versions_whose_manifests_do_not_say_are_read(tmp_path, cli):
     run = Run(tmp_path).train_and_save(2, size=400, rows=IDLE_ROW)
     poison_a_row(run)
     run.train_and_save(8, size=400, rows=IDLE_ROW)
-    for manifest in VersionLog(tmp_path).manifests():
-        content = dataclasses.replace(manifest, non_finite=None).to_bytes()
-        (tmp_path / manifest_name(manifest.number)).write_bytes(content)
+    for root in tmp_path.glob("*/manifest.json"):
+        rewrite_manifest(root, lambda manifest: manifest.pop("non_finite"))
     assert cli.json("gc", tmp_path, "--keep", 1)["versions"][0] == 3
     with logged() as messages:
         Run(tmp_path, keep=1).restore().train_and_save(1, size=1, rows=IDLE_ROW)

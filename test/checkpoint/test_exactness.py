@@ -1,6 +1,5 @@
 """Whatever the model and the optimizer, a restored step has the bits that were live."""
 
-import json
 import threading
 
 import pytest
@@ -10,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 import torchdelta as td
-from test.support.logs import steps
-from test.support.models import ROWS, Towers, assert_same, make_batch, make_batches, snapshot
+from test.support.logs import files_of, steps
+from test.support.models import ROWS, Towers, assert_same, ddp, make_batch, make_batches, snapshot
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 from torchdelta.storage.log import VersionLog
 
 
@@ -152,7 +151,7 @@ def test_deltas_are_small_or_else_a_warning_says_why(tmp_path, optimizer):
 def sized_delta(rank, path, size):
     run = Run(path, Towers(rows=100_000, width=32))
     if size > 1:
-        run.model = nn.parallel.DistributedDataParallel(run.model)
+        run.model = ddp(run.model)
     run.train().save().tracker.clear()
     run.train(4, rank, size=512, rows=100_000).save()
     return sum(map(len, run.tracker.get_unique_ids().values()))
@@ -163,6 +162,22 @@ def test_a_delta_is_its_rows_their_ids_and_little_more(tmp_path, size):
     rows, *_ = run_ranks(size, sized_delta, tmp_path, size)
     payload = rows * (2 * 32 * 4 + 8)
     assert payload < td.list_versions(tmp_path)[-1].nbytes <= 1.05 * payload
+
+
+def sparse_under_ddp(rank, path):
+    """With one parameter gloo reduces one gradient at a time, which is safe."""
+    table = nn.Embedding(ROWS, 8, sparse=True)
+    run = Run(path, nn.parallel.DistributedDataParallel(table))
+    for run.step in range(3):
+        run.model(make_batch(10 * rank + run.step)["user"]).sum().backward()
+        run.optimizers[0].step(), run.optimizers[0].zero_grad()
+        run.save()
+    run.assert_restores(run.saved)
+
+
+def test_a_sparse_gradient_under_ddp_marks_every_ranks_rows(tmp_path):
+    run_ranks(2, sparse_under_ddp, tmp_path)
+    assert 8 < VersionLog(tmp_path).manifest(3).rows_by_table()[""] <= 16
 
 
 def differing_marks(rank, path):
@@ -193,7 +208,7 @@ def test_no_later_update_appears_in_a_version_being_written(tmp_path, monkeypatc
 
 
 def in_many_files(rank, path):
-    shares.FILE_BYTES = 10_000
+    CONFIG.file_bytes = 10_000
     run = Run(path).train_and_save(3, size=100)
     Run(path).assert_restores(run.saved)
 
@@ -201,8 +216,8 @@ def in_many_files(rank, path):
 @pytest.mark.parametrize("size", [1, 3])
 def test_tables_too_large_to_copy_are_written_from_the_model_in_parts(tmp_path, size):
     run_ranks(size, in_many_files, tmp_path)
-    files = json.loads((tmp_path / "0000000001/manifest.json").read_text())["files"]
-    assert len(files) > 20 and sum(file["nbytes"] for file in files) < 1.5 * 4 * ROWS * 8 * 4
+    files = files_of(tmp_path, VersionLog(tmp_path).manifest(1))
+    assert len(files) > 20 and sum(file.nbytes for file in files) < 1.5 * 4 * ROWS * 8 * 4
 
 
 def test_a_long_run_rebases_and_keep_deletes_what_is_not_needed(tmp_path):

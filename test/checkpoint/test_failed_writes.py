@@ -16,11 +16,11 @@ import torch
 
 import torchdelta as td
 from test.support.logs import kinds, steps
-from test.support.loops import resources
+from test.support.loops import helper_threads, resources
 from test.support.models import Towers, assert_same
-from test.support.ranks import KILLED, die, run_ranks
+from test.support.ranks import KILLED, die, run_ranks, wait_until
 from test.support.runs import Run, train_through_failed_writes
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 from torchdelta.storage.local import LocalDirectory
 from torchdelta.storage.log import VersionLog
 
@@ -128,14 +128,14 @@ def test_memory_and_descriptors_stay_flat(tmp_path):
 
 def test_a_write_from_the_live_model_that_is_given_up_is_never_committed(tmp_path, monkeypatch):
     run, gate, write = Run(tmp_path), threading.Event(), VersionLog.write
-    monkeypatch.setattr(shares, "FILE_BYTES", 10_000)
+    monkeypatch.setattr(CONFIG, "file_bytes", 10_000)
     monkeypatch.setattr(VersionLog, "write", lambda *args: gate.wait(30) and write(*args))
     with td.FullSync([], hooks=[run.checkpoints], pause_timeout=0.3):
         with pytest.raises(td.CheckpointError, match="still not written"):
             run.checkpoints.save()
         run.train()
         gate.set()
-        run.checkpoints._recorder._in_flight.write.finished.wait(30)
+        wait_until(lambda: "torchdelta-write" not in helper_threads(), "the write to end")
         with pytest.raises(td.CheckpointError, match="training went on"):
             run.checkpoints.wait()
     assert steps(tmp_path) == []

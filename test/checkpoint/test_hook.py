@@ -9,12 +9,11 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
+from test.support.fuzzing import rewrite_manifest
 from test.support.logs import file_of, flip_bit, kinds, steps
 from test.support.models import Towers, assert_same, make_batch
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
-from torchdelta.storage import manifest
-from torchdelta.storage.log import VersionLog
 
 
 def test_a_first_run_restores_nothing_and_creates_nothing(tmp_path):
@@ -143,13 +142,10 @@ def test_a_damaged_base_leaves_nothing_to_fall_back_on(tmp_path):
         Run(tmp_path).restore(fallback=True)
 
 
-def test_a_manifest_from_a_newer_format_is_not_fallen_back_from(tmp_path, monkeypatch):
+def test_a_manifest_from_a_newer_format_is_not_fallen_back_from(tmp_path):
     Run(tmp_path).train_and_save(2)
     file = file_of(tmp_path, 2, "manifest")
-    newer = VersionLog(tmp_path).manifest(2)
-    with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT", 99)
-        file.write_bytes(newer.to_bytes())
+    rewrite_manifest(file, lambda manifest: manifest.update(format=99, parts=None))
     with pytest.raises(td.CheckpointError, match=f"{file} has format 99.*Upgrade"):
         Run(tmp_path).restore(fallback=True)
 

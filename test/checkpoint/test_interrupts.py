@@ -21,7 +21,7 @@ from test.support.models import Towers, assert_same, make_batches, train_step
 from test.support.ranks import run_ranks
 from test.support.runs import Run
 from torchdelta import interrupts
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 from torchdelta.storage.log import VersionLog
 
 
@@ -132,7 +132,7 @@ def test_it_ends_the_wait_for_a_source_that_hangs():
 
 def while_the_tables_are_written(_, path):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    shares.FILE_BYTES, goes_on, write = 10_000, threading.Event(), VersionLog.write
+    CONFIG.file_bytes, goes_on, write = 10_000, threading.Event(), VersionLog.write
     run = Run(path).train()
 
     def held(*args):

@@ -18,8 +18,7 @@ from test.support.models import Towers, assert_same, make_batch
 from test.support.ranks import run_ranks
 from test.support.runs import Publishing, Run
 from torchdelta.cli import main
-from torchdelta.snapshot import shares
-from torchdelta.storage import blocks
+from torchdelta.config import CONFIG
 
 ARGUMENTS = {
     **{name: [] for name in ("ls", "inspect", "verify", "compact", "gc")},
@@ -31,7 +30,7 @@ ARGUMENTS = {
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 7000)
+    monkeypatch.setattr(CONFIG, "block_bytes", 7000)
     return Run(tmp_path / "log", Towers(norm=True)).train_and_save(4)
 
 
@@ -217,7 +216,7 @@ def test_odd_tensors_go_through_every_command(cli, tmp_path):
 def peak_growth(_, small, large):
     # Or glibc would keep freed blocks, by an amount that varies from run to run.
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD
-    blocks.BLOCK_BYTES = 1 << 20
+    CONFIG.block_bytes = 1 << 20
     peaks = []
     for path in (small, large):  # The first loads the code.
         for name, more in {**ARGUMENTS, "export": [f"{path}.safetensors"]}.items():
@@ -227,7 +226,7 @@ def peak_growth(_, small, large):
 
 
 def test_no_command_holds_a_table_in_memory(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", 2 << 20)
+    monkeypatch.setattr(CONFIG, "file_bytes", 2 << 20)
     table = nn.Embedding.from_pretrained(torch.ones(1 << 19, 32))
     tracker = td.DeltaTracker(table)
     publisher = td.DeltaPublish(tmp_path / "large", tracker, every=1)

@@ -15,12 +15,12 @@ from test.support.models import Towers, assert_same, digest
 from test.support.ranks import wait_until
 from test.support.replica import replica_of
 from test.support.runs import Publishing, Run
-from torchdelta.storage import blocks
+from torchdelta.config import CONFIG
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(CONFIG, "block_bytes", 30_000)
     return Run(tmp_path).train_and_save(5)
 
 
@@ -54,7 +54,7 @@ def test_compacting_lets_gc_delete_what_came_before(cli, run):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_compacting_changes_no_bit_and_disturbs_no_replica(cli, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 30_000)
+    monkeypatch.setattr(CONFIG, "block_bytes", 30_000)
     Publishing(tmp_path, dtype=dtype).advance(3)
     subscriber, before = td.Subscriber(tmp_path, Towers()), td.load_state_dict(tmp_path)
     assert subscriber.poll() == 3
@@ -143,7 +143,7 @@ def test_both_are_safe_beside_a_trainer_and_a_replica(cli, tmp_path, keep):
 
 @pytest.mark.parametrize("dtype", [None, "int8"])
 def test_a_kv_table_goes_through_every_command_by_raw_id(cli, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(CONFIG, "block_bytes", 1000)
     table, log, file = td.KVEmbedding(tmp_path / "rows", 4), tmp_path / "log", tmp_path / "file"
     publisher = td.DeltaPublish(log, td.DeltaTracker(table), every=1, dtype=dtype)
     old, new = torch.arange(-100, 100) << 50, torch.tensor([-(1 << 63), 0, (1 << 63) - 1])

@@ -26,7 +26,7 @@ from test.support.models import assert_same, snapshot
 from test.support.ranks import run_ranks
 from test.support.resume import Recipe, assert_resumes_exactly
 from torchdelta.cli import main
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 from torchdelta.storage.log import VersionLog
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "keyed-1"
@@ -234,7 +234,7 @@ def test_a_stored_log_of_format_1_restores(tmp_path):
 
 
 def long_run(rank, folder):
-    shares.FILE_BYTES = 2048  # As for tables that are too large to copy at a boundary.
+    CONFIG.file_bytes = 2048  # As for tables that are too large to copy at a boundary.
     run, replica = MixedRun(folder, keep=2), Mixed(folder / f"replica-{rank}").eval()
     subscriber = td.Subscriber(folder / "published", replica)
     fill(run.bare)

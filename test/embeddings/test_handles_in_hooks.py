@@ -10,8 +10,8 @@ import torchdelta as td
 from test.support.keyed import EVERY_ID, handles_in, raw, records_of
 from test.support.models import assert_same
 from test.support.ranks import wait_until
+from torchdelta.config import CONFIG
 from torchdelta.embeddings.database import Database
-from torchdelta.snapshot import shares
 from torchdelta.storage.log import VersionLog
 
 
@@ -97,7 +97,7 @@ def test_a_failed_write_leaves_no_handle_and_loses_no_row(
 
 
 def test_a_large_table_is_rebased_from_a_handle_while_deltas_go_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", 4096)
+    monkeypatch.setattr(CONFIG, "file_bytes", 4096)
     job, saved = Job(tmp_path, EVERY_ID[:1000]), {}
 
     def save_another():

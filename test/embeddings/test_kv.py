@@ -16,7 +16,7 @@ from torch import tensor
 
 from test.support.models import assert_same_numbers
 from test.support.ranks import KILLED, die, run_ranks
-from torchdelta.embeddings import (
+from torchdelta import (
     KVEmbedding,
     KVEmbeddingBag,
     KVTensor,

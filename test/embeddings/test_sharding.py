@@ -7,16 +7,16 @@ from torch import nn, tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from test.support.ranks import run_ranks
-from torchdelta.embeddings import (
+from torchdelta import (
     KVEmbedding,
     KVEmbeddingBag,
     KVTensor,
-    Sharder,
     ZchEmbedding,
     ZchEmbeddingBag,
     ZchEmbeddingCollection,
     shard,
 )
+from torchdelta.embeddings.sharding import Sharder
 from torchdelta.errors import TorchDeltaError
 
 ALL_IDS = torch.arange(-150, 150)

@@ -8,7 +8,7 @@ from torch import nn, optim, tensor
 from torch.nn import functional
 
 from test.support.models import assert_same_numbers
-from torchdelta.embeddings import ZchEmbedding, ZchEmbeddingBag, ZchEmbeddingCollection
+from torchdelta import ZchEmbedding, ZchEmbeddingBag, ZchEmbeddingCollection
 from torchdelta.errors import Misfit, TorchDeltaError
 
 OPTIMIZERS = {

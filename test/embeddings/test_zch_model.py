@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchdelta.embeddings import ZchEmbedding
+from torchdelta import ZchEmbedding
 from torchdelta.embeddings.hashing import buckets_of, initial_rows
 from torchdelta.embeddings.index import IdIndex
 from torchdelta.errors import TorchDeltaError

@@ -14,7 +14,7 @@ from test.support.logs import steps
 from test.support.loops import Boom, Loop, Source, boom, both_loops, hang, helper_threads, resources
 from test.support.models import Towers
 from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
-from torchdelta.pipeline import hook_runner
+from torchdelta.config import CONFIG
 
 
 def uneven(rank, ddp, lengths, prefetch):
@@ -126,7 +126,7 @@ def hook_fails_beside_a_slow_one(rank, timeout, patience):
     def hook(boundary):
         boom() if rank == 1 else dist.barrier()
 
-    hook_runner._PATIENCE = patience
+    CONFIG.hook_patience = patience
     with td.FullSync(Source(4), timeout, hooks=[hook]) as stage:
         loop = Loop(False).run(stage)
         if rank == 1:

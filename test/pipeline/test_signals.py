@@ -19,17 +19,20 @@ def by_the_clock(rank, ddp, path):
     tracker = td.DeltaTracker(Towers(rows=10))
     checkpoints = td.DeltaCheckpointing(path, tracker, every=timedelta(minutes=10))
     loop = Loop(ddp)
-    # Rank 1's clock gains three minutes a step, and the others stand still.
-    checkpoints._schedule._clock = lambda: 180 * len(loop.seen) * (rank == 1)
-    checkpoints._schedule.done(None)
-    with td.FullSync(Source(10), hooks=[checkpoints]) as stage:
-        return loop.run(stage).error
+    with td.FullSync(Source(10_000), hooks=[checkpoints]) as stage:
+
+        def after_step(batch):
+            if (rank, batch) == (1, 4):
+                checkpoints._schedule._last_time -= 600
+            return checkpoints._engine.head is not None
+
+        return loop.run(stage, after_step).error, stage.step
 
 
 @both_loops
 def test_a_time_trigger_fires_at_one_step_on_all(tmp_path, ddp):
-    assert run_ranks(3, by_the_clock, ddp, tmp_path) == [None] * 3
-    assert steps(tmp_path) == [4, 8, 10]
+    ((error, last),) = set(run_ranks(3, by_the_clock, ddp, tmp_path))
+    assert error is None and last > 4 and steps(tmp_path) == [last - 1]
 
 
 def signalled(rank, ddp, path):
@@ -37,7 +40,7 @@ def signalled(rank, ddp, path):
     checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
     with td.FullSync(Source(10), hooks=[checkpoints, later.append]) as stage:
         loop.run(stage, lambda n: (rank, n) == (2, 3) and os.kill(os.getpid(), signal.SIGTERM))
-        assert steps(path) == [later[-1].step] == [3]
+        assert steps(path) == [later[-1].step] == [stage.step]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     return loop
 
@@ -45,7 +48,8 @@ def signalled(rank, ddp, path):
 @both_loops
 def test_one_ranks_signal_checkpoints_and_stops_all(tmp_path, ddp):
     for loop in run_ranks(3, signalled, ddp, tmp_path):
-        assert (type(loop.error), loop.error.step, loop.seen) == (td.Preempted, 3, [1, 2, 3])
+        assert (type(loop.error), [loop.error.step]) == (td.Preempted, steps(tmp_path))
+        assert loop.seen in ([1, 2, 3], [1, 2, 3, 4])
 
 
 class SignalsItsGroup(IterableDataset):

@@ -118,7 +118,9 @@ def test_only_sources_that_are_known_to_be_safe_are_fetched_ahead(source, is_saf
 def test_the_stage_follows_that(source, ready):
     with td.FullSync(source) as batches:
         next(iterator := iter(batches))
-        wait_until(lambda: batches._controller.crew.board.current.ready >= ready, "the prefetch")
+        wait_until(
+            lambda: batches._controller.runtime.queue.next_fetch - 1 >= ready, "the prefetch"
+        )
         with batches.paused():
-            assert batches._controller.crew.board.current.ready == ready
+            assert batches._controller.runtime.queue.next_fetch - 1 == ready
         assert len(list(iterator)) == 8

@@ -160,12 +160,15 @@ def test_step_done_drives_steps_and_boundaries():
         td.FullSync([1]).step_done()
 
 
-def test_the_functional_form_and_copies_share_one_controller():
-    stage = IterableWrapper([1, 2, 3]).delta_sync(5, hooks=[lambda _: None])
-    assert isinstance(stage, td.FullSync)
-    with stage:
-        assert list(copy.deepcopy(stage)) == list(pickle.loads(pickle.dumps(stage))) == [1, 2, 3]
-    assert (stage.step, stage.epoch) == (6, 2)
+def test_the_functional_form():
+    with IterableWrapper([1, 2, 3]).delta_sync(5, hooks=[lambda _: None]) as stage:
+        assert isinstance(stage, td.FullSync) and list(stage) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_a_copy_is_refused(duplicate):
+    with pytest.raises(td.TorchDeltaError, match=r"being copied.*Put it last"):
+        duplicate(td.FullSync([1]))
 
 
 def inside_a_worker(rank, context):

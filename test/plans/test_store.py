@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchdelta.config import CONFIG
 from torchdelta.errors import PlanFileError, PlanMismatchError
 from torchdelta.plans import file as plan_file
 from torchdelta.plans.differences import differences
@@ -124,7 +125,7 @@ def test_damage_is_named(tmp_path, damage, reason):
 
 
 def test_a_plan_too_large_to_read_is_not_written(store, monkeypatch):
-    monkeypatch.setattr(plan_file, "MAX_BYTES", 100)
+    monkeypatch.setattr(CONFIG, "plan_bytes", 100)
     with pytest.raises(ValueError, match="limit"):
         store.save("job", PLAN, CONTEXT)
     assert store.names() == []

@@ -16,8 +16,8 @@ from test.support.logs import file_of, flip_bit, folder, kinds
 from test.support.models import Towers, assert_same, digest, snapshot
 from test.support.ranks import logged, run_ranks, wait_until
 from test.support.runs import Publishing, Run
+from torchdelta.config import CONFIG
 from torchdelta.publish import rwlock
-from torchdelta.snapshot import shares
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.directory import Directory
@@ -164,7 +164,7 @@ def test_a_slow_reader_holds_up_the_update_but_no_other_reader(run, subscriber, 
 
 def test_a_read_that_never_ends_is_reported(run, subscriber, monkeypatch):
     run.advance(2)
-    monkeypatch.setattr(rwlock, "_DEADLINE", 0.01)
+    monkeypatch.setattr(CONFIG, "reader_seconds", 0.01)
     waits, writing = [], rwlock.RWLock.writing
     monkeypatch.setattr(rwlock.RWLock, "writing", lambda self: (waits.append(1), writing(self))[1])
     with open_read(subscriber):
@@ -313,7 +313,7 @@ def growth_of_a_late_start(_, small, path):
 
 
 def test_a_late_start_takes_no_second_copy_of_the_model(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", 2 << 20)
+    monkeypatch.setattr(CONFIG, "file_bytes", 2 << 20)
     model = large()
     model.weight.add_(1)
     td.DeltaPublish(tmp_path / "large", td.DeltaTracker(model), every=1).publish()

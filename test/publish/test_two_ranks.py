@@ -4,11 +4,10 @@ import shutil
 
 import pytest
 import torch
-from torch import nn
 
 import torchdelta as td
 from test.support.logs import deliver, folder, kinds, outage_at, steps
-from test.support.models import Towers, digest, make_batches, train_step
+from test.support.models import Towers, ddp, digest, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks
 from test.support.replica import replica_of
 from test.support.runs import Publishing
@@ -18,7 +17,7 @@ def train(rank, root, steps, *, seed=0, resume=None, dies=False):
     """Returns each step's digest, through a file if it dies."""
     torch.manual_seed(seed)
     model, digests = Towers(), {}
-    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped = ddp(model)
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
     tracker = td.DeltaTracker(wrapped, optimizer)
     checkpoints = td.DeltaCheckpointing(root / "saved", tracker, every=3)
@@ -102,7 +101,7 @@ def test_every_rank_is_told_of_a_nan_in_any_ranks_share(tmp_path):
 def join_during_an_outage(rank, path):
     Publishing(path).advance().publisher.close()
     run = Publishing(path)
-    with outage_at(1, passes=1), pytest.raises(td.CheckpointError, match="store is down") as caught:
+    with outage_at(1), pytest.raises(td.CheckpointError, match="store is down") as caught:
         run.advance()
     assert rank or "store is down" in str(caught.value.__cause__)
     run.advance().publisher.close()

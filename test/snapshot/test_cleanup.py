@@ -13,7 +13,7 @@ from test.support.models import Towers, make_batches
 from test.support.ranks import run_ranks, wait_until
 from test.support.runs import Run
 from test.support.streaming import FILE_BYTES, SlowCopy, copy_threads
-from torchdelta.snapshot import cleanup, shares
+from torchdelta.config import CONFIG
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.retention import Retention
 
@@ -42,13 +42,13 @@ def new_run(path, **options):
 
 def commit(run):
     """Without waiting for the clean-up."""
-    run.train(size=20, rows=ROWS).save(wait=False).checkpoints._settle()
+    run.train(size=20, rows=ROWS).save(wait=False).checkpoints._wait_for_write()
 
 
 @contextmanager
 def a_late_pass(path, monkeypatch, meanwhile):
     """The block runs during a copy, before the pass looks. `meanwhile` runs before it deletes."""
-    monkeypatch.setattr(shares, "FILE_BYTES", FILE_BYTES)
+    monkeypatch.setattr(CONFIG, "file_bytes", FILE_BYTES)
     run = new_run(path, keep=1)
     with SlowCopy(monkeypatch) as copy:
         while not copy_threads():
@@ -88,7 +88,7 @@ def test_a_base_that_was_taken_for_failed_does_not_cost_the_chain(tmp_path, monk
 def test_a_displaced_writer_deletes_nothing(tmp_path, monkeypatch):
     old = new_run(tmp_path, keep=1).train_and_save(1, rows=ROWS)
     looking = Gate(monkeypatch, "find")
-    old.train(size=1000, rows=ROWS).save(wait=False).checkpoints._settle()
+    old.train(size=1000, rows=ROWS).save(wait=False).checkpoints._wait_for_write()
     assert kinds(old.path) == ["base", "base"]
     new = new_run(tmp_path).restore(1)
     looking.opened.set()
@@ -97,14 +97,14 @@ def test_a_displaced_writer_deletes_nothing(tmp_path, monkeypatch):
 
 
 def test_the_writer_waits_once_it_is_far_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr(cleanup, "_MOST_BEHIND", 2)
+    monkeypatch.setattr(CONFIG, "cleanup_backlog", 2)
     run, looking = new_run(tmp_path, keep=1), Gate(monkeypatch, "find")
     commit(run)
     assert looking.reached.wait(30)
     commit(run)
-    write = run.train(rows=ROWS).save(wait=False).checkpoints._recorder._in_flight.write
+    writer = run.train(rows=ROWS).save(wait=False).checkpoints._engine._writer
     wait_until(lambda: len(kinds(run.path)) == 3, "the commit")
-    assert not write.finished.wait(0.1)
+    assert writer.wait(0.1) is None
     looking.opened.set()
     run.checkpoints.wait()
 

@@ -6,33 +6,32 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import torchdelta as td
 from test.support.logs import kinds
-from test.support.models import Towers, assert_same, make_batch, train_step
+from test.support.models import Towers, assert_same, ddp, make_batch, train_step
 from test.support.ranks import logged, run_ranks, wait_until
 from test.support.runs import Publishing, Run
 from test.support.streaming import FILE_BYTES, SlowCopy, copy_threads
 from test.support.writes import scans
-from torchdelta.snapshot import shares
-from torchdelta.storage import blocks
+from torchdelta.config import CONFIG
 from torchdelta.storage.log import COPY, VersionLog
 
 
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", FILE_BYTES)
+    monkeypatch.setattr(CONFIG, "file_bytes", FILE_BYTES)
 
 
-def foundations(path):
-    return [m.foundation for m in VersionLog(path).manifests() if m.foundation is not None]
+def base_files(path):
+    log = VersionLog(path)
+    return [tuple(log.files(m, m.base_parts)) for m in log.manifests() if m.base_parts]
 
 
 def train_beside_copies(rank, root, keep):
-    shares.FILE_BYTES = FILE_BYTES
+    CONFIG.file_bytes = FILE_BYTES
     run, replica = Run(root / "saved", keep=keep), Towers()
-    model = nn.parallel.DistributedDataParallel(run.model) if dist.is_initialized() else run.model
+    model = ddp(run.model)
     publisher = td.DeltaPublish(root / "served", run.tracker, every=1, keep=keep)
     subscriber, streamed = td.Subscriber(root / "served", replica), set()
     with pytest.MonkeyPatch.context() as patch, SlowCopy(patch) as copy:
@@ -48,7 +47,7 @@ def train_beside_copies(rank, root, keep):
             if rank == 0:
                 for path in (run.path, root / "served"):
                     assert_same(td.load_state_dict(path), run.saved[run.step][0])
-                    streamed |= {(path.name, f) for f in foundations(path)}
+                    streamed |= {(path.name, f) for f in base_files(path)}
     run.checkpoints.close()
     publisher.close()
     assert not copy_threads()
@@ -172,17 +171,17 @@ def test_closing_stops_the_copy_and_deletes_its_files(tmp_path, monkeypatch):
     with SlowCopy(monkeypatch) as copy:
         start_a_copy(run)
         copy.allow(2)
-        rebase = run.publisher._recorder._rebase
+        rebase = run.publisher._engine._rebase
         closing = threading.Thread(target=run.publisher.close)
         closing.start()
-        wait_until(lambda: rebase._cancelled, "the copy to be cancelled")
+        wait_until(lambda: rebase._is_cancelled, "the copy to be cancelled")
     closing.join(30)
-    assert len(rebase.files) == 3 and not copy_threads() and not list(tmp_path.glob(f"*/*-{COPY}*"))
+    assert len(rebase._copy) == 3 and not copy_threads() and not list(tmp_path.glob(f"*/*-{COPY}*"))
 
 
 def swapped_while_copied(rank, root):
     """Other weights are in the model whenever the copy may write, and at no boundary."""
-    shares.FILE_BYTES, blocks.BLOCK_BYTES = FILE_BYTES, FILE_BYTES
+    CONFIG.file_bytes, CONFIG.block_bytes = FILE_BYTES, FILE_BYTES
     run = Run(root / "saved")
     publisher = td.DeltaPublish(root / "served", run.tracker, every=1, dtype="int8")
     subscriber = td.Subscriber(root / "served", replica := Towers())
@@ -200,7 +199,7 @@ def swapped_while_copied(rank, root):
                 dist.barrier()
     run.checkpoints.close(), publisher.close()
     Run(run.path).assert_restores(run.saved)
-    assert len(foundations(run.path)) > 1 and len(foundations(root / "served")) > 1
+    assert len(base_files(run.path)) > 1 and len(base_files(root / "served")) > 1
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -1,19 +1,19 @@
 """Tables whose columns were written by different ranks, and under different plans."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from test.support.models import assert_same
-from torchdelta.snapshot.drafts import WriteRequest
-from torchdelta.snapshot.gather import gather_state
+from torchdelta.config import CONFIG
+from torchdelta.snapshot.staging import WriteRequest, stage_state
 from torchdelta.storage import blocks
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.compaction import compact
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import ChunkMetadata, Manifest
+from torchdelta.storage.manifest import FORMAT, ChunkMetadata, Manifest, TensorMetadata
 from torchdelta.storage.tensors import Shard, Spec
 
 NAME, ROWS, WIDTH = "model/weight", 20, 12
@@ -21,30 +21,31 @@ NAME, ROWS, WIDTH = "model/weight", 20, 12
 
 def commit(log, number, expected, ids, cuts, codec):
     """New values for those rows, or all, in strips of columns. `expected` gets them too."""
+    spec = Spec(torch.float32, (ROWS, WIDTH))
     manifest = Manifest(
-        *("publish", "run", number, f"{number:016x}"),
+        *(FORMAT, "publish", "run", number, f"{number:016x}"),
         parent=log.manifest(number - 1).key if number > 1 else None,
         step=number,
         world_size=1,
         created=0.0,
-        tensors={NAME: Spec(torch.float32, (ROWS, WIDTH))},
-        whole=frozenset([NAME] if ids is None else []),
-        codecs={NAME: codec} if codec else {},
+        tensors={NAME: TensorMetadata.of(spec, whole=ids is None, codec=codec)},
     )
-    drafts, form = [gather_state({}, {})], manifest.codec(NAME)
+    requests, form = [stage_state({}, {})], manifest.codec(NAME)
     for left, right in pairwise([0, *cuts, WIDTH]):
         rows = torch.randn(ROWS if ids is None else len(ids), right - left) + left
         piece = ChunkMetadata(NAME, (0, left), tuple(rows.shape), None if ids is None else "ids")
         entries = {NAME: rows} | ({} if ids is None else {"ids": torch.tensor(ids)})
-        drafts.append(WriteRequest(f"rows{left}", entries, (piece,)))
+        requests.append(WriteRequest(f"rows{left}", entries, (piece,)))
         expected[ids or slice(None), left:right] = form.decode(form.encode(rows), torch.float32)
-    files = tuple(draft.write(log, manifest, 0, only_finite=True) for draft in drafts)
-    log.commit(replace(manifest, files=files))
+    files = tuple(request.write(log, manifest, 0, only_finite=True) for request in requests)
+    log.commit(
+        replace(manifest, parts=(log.write_part(manifest, manifest.id, 0, "manifest", files),))
+    )
 
 
 @pytest.mark.parametrize("codec", [None, "float16", "int8"])
 def test_each_strip_keeps_its_own_encoding(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(CONFIG, "block_bytes", 300)
     log, expected = VersionLog(tmp_path), torch.empty(ROWS, WIDTH)
     commit(log, 1, expected, None, [6], codec)
     commit(log, 2, expected, [1, 7, 19], [4, 8], codec)

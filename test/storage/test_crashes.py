@@ -1,4 +1,4 @@
-"""SIGKILL at every operation that changes the store, in turn."""
+"""A crash at every operation that changes the store. STRIDE=1 makes each a real SIGKILL."""
 
 import errno
 import itertools
@@ -9,19 +9,27 @@ import pytest
 import torchdelta as td
 from test.support.crashes import (
     assert_no_litter,
-    assert_survives_every_crash,
+    assert_recovers_from_every_moment,
+    assert_survives_kills,
     new_run,
     train,
     watch,
 )
 from test.support.logs import kinds
-from torchdelta.storage import retention
+from torchdelta.config import CONFIG
 
 
 @pytest.mark.parametrize(("size", "culprit"), [(1, 0), (2, 0), (2, 1)])
 def test_a_crash_anywhere_leaves_a_whole_step(tmp_path, monkeypatch, cli, size, culprit):
-    monkeypatch.setattr(retention, "_ABANDONED_AFTER", 0)
-    assert_survives_every_crash(tmp_path, None, tmp_path, cli, size, culprit)
+    monkeypatch.setattr(CONFIG, "abandoned_seconds", 0)
+    assert_recovers_from_every_moment(tmp_path, cli, size, culprit)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("size", "culprit", "stride"), [(1, 0, 19), (2, 0, 23), (2, 1, 13)])
+def test_and_so_does_a_real_kill(tmp_path, monkeypatch, cli, size, culprit, stride):
+    monkeypatch.setattr(CONFIG, "abandoned_seconds", 0)
+    assert_survives_kills(tmp_path, None, tmp_path, cli, size, culprit, stride)
 
 
 def test_a_disk_that_is_full_at_any_operation_loses_no_row(tmp_path):

@@ -28,7 +28,7 @@ def test_damage_to_any_file_is_named_and_changes_nothing(tmp_path, cli, harm):
     saved = new_run(tmp_path / "whole").train_and_save(3, rows=300).saved
     draw, log = random.Random(0), tmp_path / "log"
     files = sorted(file.relative_to(tmp_path / "whole") for file in tmp_path.glob("whole/*/*"))
-    assert len(files) == 12
+    assert len(files) == 15
     for name in files:
         size, step = (tmp_path / "whole" / name).stat().st_size, int(name.parent.name)
         for at in [0] if harm == "delete" else [0, 9, draw.randrange(size), size - 1]:

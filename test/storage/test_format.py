@@ -11,7 +11,7 @@ from test.support.docs import ROOT, blocks_of
 from test.support.logs import kinds
 from test.support.runs import Run
 from test.support.streaming import FILE_BYTES, SlowCopy
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 
 (READER,) = blocks_of("format")
 USE = """
@@ -35,14 +35,20 @@ def assert_reads(tmp_path):
     return check
 
 
-@pytest.mark.parametrize("name", ["checkpoints-1", "published-1", "keyed-1/log"])
-def test_the_stored_samples(assert_reads, name):
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        *((name, -1) for name in ("checkpoints-1", "published-1", "keyed-1/log", "published-2")),
+        *((name, index) for name in ("rebased-1", "rebased-2") for index in (-2, -1)),
+    ],
+)
+def test_the_stored_samples(assert_reads, name, index):
     log = ROOT / "test/samples" / name
-    assert_reads(log, td.list_versions(log)[-1])
+    assert_reads(log, td.list_versions(log)[index])
 
 
 def test_streamed_and_compacted_bases(tmp_path, assert_reads, monkeypatch, cli):
-    monkeypatch.setattr(shares, "FILE_BYTES", FILE_BYTES)
+    monkeypatch.setattr(CONFIG, "file_bytes", FILE_BYTES)
     run = Run(tmp_path / "log")
     with SlowCopy(monkeypatch) as copy:
         while kinds(run.path)[-2:] != ["base", "delta"] or run.step < 3:

@@ -3,7 +3,7 @@
 import pytest
 
 import torchdelta as td
-from test.support.logs import folder, kinds
+from test.support.logs import contents, folder, kinds
 from test.support.models import assert_same
 from test.support.runs import Publishing
 from torchdelta.storage.chain import Chain
@@ -85,14 +85,20 @@ def test_compacting_never_brings_a_deleted_version_back(run, log, interpose, own
     assert_same(td.load_state_dict(run.path), run.published[4])
 
 
-def test_nor_between_the_deletion_of_its_manifest_and_its_files(log, interpose):
+def test_nor_between_the_deletion_of_its_root_and_its_files(log, interpose):
     compact_at(log, 4)
-    retention, manifest = Retention(log), log.manifest(3)
+    retention = Retention(log)
     garbage = retention.find(1)
-    name, content = "0000000003/manifest.json", manifest.to_bytes()
-    interpose(VersionLog, "remove", lambda: log.directory.commit(name, content, replace=True))
-    retention.delete(garbage)
+    interpose(VersionLog, "record_compaction", lambda: retention.delete(garbage))
+    with pytest.raises(td.CheckpointError, match="version 3 was deleted"):
+        compact_at(log, 3)
     assert log.folders() == [4]
+
+
+def test_compacting_leaves_every_file_as_it_was(run, log):
+    before = contents(run.path)
+    compact_at(log, 3)
+    assert kinds(run.path)[2] == "base" and before.items() < contents(run.path).items()
 
 
 def test_the_writer_leaves_a_compaction_of_its_newest_version_alone(run, log, interpose):
@@ -112,7 +118,7 @@ def test_a_restart_whose_base_vanishes_under_it_writes_the_tables_whole(run, int
     def delete():
         next(folder(run.path, 1).glob("*tables*")).unlink()
 
-    interpose(Chain, "layers", delete)
+    interpose(Chain, "chunks", delete)
     again = Publishing(run.path, run.model).publish()
     assert kinds(run.path)[-1] == "base"
     assert_same(td.load_state_dict(run.path), again.published[0])

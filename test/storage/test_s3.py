@@ -3,7 +3,6 @@
 import itertools
 import json
 import multiprocessing
-import os
 import random
 import re
 import threading
@@ -15,17 +14,17 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
-from test.support.crashes import assert_survives_every_crash
+from test.support.crashes import assert_survives_kills
 from test.support.docs import blocks_of, setting
 from test.support.keyed import Mixed, MixedRun, answers, fill
 from test.support.logs import steps
-from test.support.models import Towers, assert_same, make_batches, train_step
+from test.support.models import Towers, assert_same, ddp, make_batches, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
 from test.support.runs import Publishing, Run, train_through_failed_writes
 from test.support.s3 import Relay, Server, options_for
 from test.support.streaming import FILE_BYTES
-from torchdelta.snapshot import shares
-from torchdelta.storage import remote, retention
+from torchdelta.config import CONFIG
+from torchdelta.storage import remote
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.stores import RETRY_SECONDS, open_directory
 
@@ -54,9 +53,9 @@ def relay(server):
 
 
 def train(rank, url, options, kill_at=None):
-    shares.FILE_BYTES = FILE_BYTES
+    CONFIG.file_bytes = FILE_BYTES
     run = Run(url, keep=2, storage_options=options)
-    model = nn.parallel.DistributedDataParallel(run.model)
+    model = ddp(run.model)
     with td.FullSync(make_batches(12, rank, size=40), hooks=[run.checkpoints]) as batches:
         restored = run.checkpoints.restore(batches)
         for batch in batches:
@@ -79,13 +78,12 @@ def test_two_ranks_are_killed_and_resume_exactly(server, url, tmp_path):
 
 @pytest.mark.timeout(900)
 def test_a_crash_at_any_request_leaves_a_whole_step(server, url, tmp_path, monkeypatch, cli):
-    monkeypatch.setattr(retention, "_ABANDONED_AFTER", -60)  # The server's clock may be coarse.
-    stride = int(os.environ.get("STRIDE", 9))  # All of them take five minutes.
-    assert_survives_every_crash(url, server.options, tmp_path, cli, stride=stride)
+    monkeypatch.setattr(CONFIG, "abandoned_seconds", -60)  # The server's clock may be coarse.
+    assert_survives_kills(url, server.options, tmp_path, cli, stride=13)
 
 
 def test_a_replica_follows_through_new_bases_and_deletions(server, url, monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", FILE_BYTES)
+    monkeypatch.setattr(CONFIG, "file_bytes", FILE_BYTES)
     run = Publishing(url, keep=1, storage_options=server.options)
     server.fs.pipe_file(f"{url}/0000000001/notes.txt", b"mine")
     with td.Subscriber(url, Towers(), storage_options=server.options).follow(0.05) as subscriber:
@@ -199,7 +197,7 @@ def test_a_commit_whose_answer_is_lost_counts_once(server, relay, url):
 def test_a_store_that_hangs_meets_the_deadline(relay, url, monkeypatch):
     log = VersionLog(url, options_for(relay.port, retry_seconds=0.5))
     assert log.folders() == []
-    monkeypatch.setattr(remote, "REQUEST_SECONDS", 0.2)
+    monkeypatch.setattr(CONFIG, "request_seconds", 0.2)
     relay.fault = lambda _: "hang"
     with pytest.raises(td.CheckpointError, match=r"after trying for 0\.5 s.*retry_seconds"):
         log.folders()
@@ -219,7 +217,7 @@ def test_an_outage_is_not_taken_for_damage(server, relay, url, cli, fault):
 
 def through_an_outage(rank, url, options, pipe):
     run = Run(url, storage_options=options)
-    directory = run.checkpoints._recorder.log.directory
+    directory = run.checkpoints._engine.log.directory
 
     def have_the_store(what):
         # Impatient only in the outage: a server that has just started can stall for 15 s.

@@ -19,8 +19,7 @@ from test.support.models import Towers, assert_same, digest
 from test.support.ranks import DEADLINE, die, free_ports, run_ranks
 from test.support.replica import replica_of
 from test.support.resume import Recipe, Trainer
-from torchdelta.demo.gloo import init_gloo
-from torchdelta.snapshot import shares
+from torchdelta.config import CONFIG
 
 KILLS = int(os.environ.get("KILLS", 8))
 STEPS = 20  # In an epoch, and more than a life lasts on average.
@@ -51,8 +50,10 @@ def uninterrupted(rank):
 def one_life(path):
     rank, life = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-    init_gloo(store=dist.PrefixStore(str(life), store), rank=rank, world_size=2)
-    shares.FILE_BYTES, draw = 32 << 10, random.Random(life)
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore(str(life), store), rank=rank, world_size=2
+    )
+    CONFIG.file_bytes, draw = 32 << 10, random.Random(life)
     is_victim = draw.randrange(2) == rank and len(list(path.glob("kill-*"))) < KILLS
     fuse, delay = draw.randrange(-3, STEPS) if is_victim else None, draw.uniform(0, 0.04)
 

@@ -10,11 +10,17 @@ import safetensors.torch
 import torch
 
 import torchdelta as td
-from test.support.fuzzing import FUZZERS, rewrite_file, rewrite_manifest, seal
+from test.support.fuzzing import (
+    FUZZERS,
+    rewrite_file,
+    rewrite_manifest,
+    rewrite_part,
+    with_checksum,
+)
 from test.support.logs import file_of
 from test.support.models import Towers, assert_same
 from test.support.runs import Run
-from torchdelta.storage import tagged
+from torchdelta.config import CONFIG
 
 USERS = "model/users.weight"
 
@@ -49,30 +55,42 @@ def users_piece(manifest):
 @pytest.mark.parametrize(
     ("number", "change", "reason"),
     [
-        (2, lambda m: m["files"][0].update(path="../other/file"), "outside the log"),
-        (2, lambda m: m["files"][0].update(path="0000000001/../../file"), "outside the log"),
-        (2, lambda m: m["files"][0].update(path="/etc/hostname"), "outside the log"),
-        (2, lambda m: m["files"][0].update(nbytes=2**60), "bytes, not 1,152,"),
-        (2, lambda m: m["files"].append(m["files"][0]), "a file twice"),
+        (2, lambda m: m["parts"][0].update(path="../other/file"), "outside the log"),
+        (2, lambda m: m["parts"].append(m["parts"][0]), "lacks part of"),
         (2, lambda m: m.update(parent=[2, m["id"]]), "parent is not older"),
         (1, lambda m: m.update(parent=[2, m["id"]]), "parent is not older"),
         (2, lambda m: m["tensors"][USERS].update(shape=[2**40, 2**40]), "no tensor may have"),
         (2, lambda m: m["tensors"][USERS].update(shape=[2**40, 0]), "no tensor may have"),
         (2, lambda m: m["tensors"][USERS].update(shape=[2**40, 8]), "has another"),
-        (1, lambda m: users_piece(m).update(offset=[1, 0]), "lacks part of"),
-        (1, lambda m: users_piece(m).update(shape=[499, 8]), "lacks part of"),
-        (2, lambda m: users_piece(m).update(span=[0, 499]), "does not fit"),
     ],
 )
-def test_an_absurd_manifest(tmp_path, refuses, number, change, reason):
+def test_an_absurd_root(tmp_path, refuses, number, change, reason):
     rewrite_manifest(tmp_path / f"{number:010d}/manifest.json", change)
+    refuses(reason)
+
+
+@pytest.mark.parametrize(
+    ("number", "change", "reason"),
+    [
+        (2, lambda m: m["files"][0].update(path="../other/file"), "outside the log"),
+        (2, lambda m: m["files"][0].update(path="0000000001/../../file"), "outside the log"),
+        (2, lambda m: m["files"][0].update(path="/etc/hostname"), "outside the log"),
+        (2, lambda m: m["files"][0].update(nbytes=2**60), "bytes, not 1,152,"),
+        (2, lambda m: m["files"].append(m["files"][0]), "a file twice"),
+        (1, lambda m: users_piece(m).update(offset=[1, 0]), "lacks part of"),
+        (1, lambda m: users_piece(m).update(shape=[499, 8]), "lacks part of"),
+        (2, lambda m: users_piece(m).update(span=[0, 1]), "does not fit"),
+    ],
+)
+def test_an_absurd_manifest_of_a_rank(tmp_path, refuses, number, change, reason):
+    rewrite_part(tmp_path / f"{number:010d}", change)
     refuses(reason)
 
 
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda file: seal(file, b'{"a":' + b"[" * 10**6), "nested more than 16"),
+        (lambda file: with_checksum(file, b'{"a":' + b"[" * 10**6), "recursion"),
         (lambda file: os.truncate(file, 2**36), "the limit is 268,435,456"),
         (lambda file: (file.unlink(), os.mkfifo(file)), "not a file"),
     ],
@@ -116,6 +134,13 @@ def test_no_state_is_written_that_a_reader_would_refuse(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="no tensor may have the shape"):
         run.save()
     holder.clear()
-    monkeypatch.setattr(tagged, "MAX_BYTES", 100)
+    monkeypatch.setattr(CONFIG, "state_bytes", 100)
     with pytest.raises(td.CheckpointError, match="the limit is 100"):
         run.save()
+
+
+def test_a_delta_that_lists_a_file_of_its_parent(tmp_path, refuses):
+    stored = json.loads(file_of(tmp_path, 1, "-manifest").read_text())["files"]
+    (tables,) = (file for file in stored if "tables" in file["path"])
+    rewrite_part(tmp_path / "0000000002", lambda m: m["files"].append(tables))
+    refuses("a file of another version")

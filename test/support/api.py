@@ -1,7 +1,7 @@
-"""The first promise: what a release let programs call, they can still call.
+"""The first promise: what a release's manual let programs call, they can still call.
 
-`python -m test.support.api MODULE` prints the lines of `test/samples/api/MODULE.txt`. Add the new
-ones at a release, and remove none.
+`python -m test.support.api MODULE` prints the lines of `test/samples/api/MODULE.txt`. At a release,
+add those that the manual shows.
 """
 
 import importlib

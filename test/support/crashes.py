@@ -1,26 +1,26 @@
-"""A writer's short life, which SIGKILL ends at each change of the store in turn."""
+"""A writer's short life, and what a crash would leave of it at each change of the store."""
 
 import itertools
 import json
 import os
 import re
+import secrets
 import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
-import torch.distributed as dist
-from torch import nn
 
-from test.support.models import Towers, assert_same, make_batch, train_step
+from test.support.models import Towers, assert_same, ddp, make_batch, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
 from test.support.runs import Run
 from test.support.streaming import copy_threads
 from torchdelta.cli import main
-from torchdelta.snapshot import shares
-from torchdelta.storage.log import VersionLog, manifest_name
+from torchdelta.config import CONFIG
+from torchdelta.storage.log import COMPACT, VersionLog, compaction_name, has_label, manifest_name
 from torchdelta.storage.remote import RemoteDirectory
 
 ROWS, FILE_BYTES, LAST_STEP = 200, 12_000, 5
@@ -88,14 +88,18 @@ def train(run, model):
 
 
 def live_a_life(rank, path, options, notes, culprit=0, kill_at=None):
-    """Returns the operations, unless a rank is killed. `notes` gets each step confirmed."""
-    shares.FILE_BYTES, operations, run = FILE_BYTES, [], new_run(path, options)
-    model = nn.parallel.DistributedDataParallel(run.model) if dist.is_initialized() else run.model
+    """Returns the operations, unless a rank is killed. `notes` gets each step confirmed.
+
+    With each operation of the culprit on a disk goes what the log held, and the step confirmed.
+    """
+    CONFIG.file_bytes, operations, run = FILE_BYTES, [], new_run(path, options)
+    model = ddp(run.model)
 
     def count(operation):
         if (rank, len(operations)) == (culprit, kill_at):
             die()
-        operations.append(operation)
+        is_kept = rank == culprit and kill_at is None and not options
+        operations.append((operation, confirmed_in(notes), files_in(Path(path)) if is_kept else {}))
 
     watch_requests(count) if options else watch(path, count, pytest.MonkeyPatch())
     with suppress(*([] if kill_at is None else [RuntimeError])):  # Ours, or DDP's, for a lost peer.
@@ -109,22 +113,50 @@ def live_a_life(rank, path, options, notes, culprit=0, kill_at=None):
     return operations, run.saved
 
 
-def assert_survives_every_crash(root, options, scratch, cli, size=1, culprit=0, stride=1):
-    def live(name, *fate):
-        notes = Path(tempfile.mkdtemp(dir=scratch))
-        outcome = run_ranks(size, live_a_life, f"{root}/{name}", options, notes, *fate)[culprit]
-        return outcome, max((int(file.name) for file in notes.iterdir()), default=0)
+def confirmed_in(notes):
+    return max((int(file.name) for file in notes.iterdir()), default=0)
 
-    (operations, saved), _ = live("whole")
-    for work, sign in list(SIGNS.items())[: 3 if culprit else None]:  # The rest are rank 0's.
-        assert any(re.search(sign, operation) for operation in operations), work
+
+def files_in(path):
+    found = {}
+    for folder, _, names in os.walk(path):
+        for file in (Path(folder, name) for name in names):
+            with suppress(FileNotFoundError):  # Another rank may be at work.
+                found[str(file.relative_to(path))] = file.read_bytes()
+    return found
+
+
+def live(path, options, scratch, size, culprit, kill_at=None):
+    notes = Path(tempfile.mkdtemp(dir=scratch))
+    outcome = run_ranks(size, live_a_life, path, options, notes, culprit, kill_at)[culprit]
+    if kill_at is None:
+        for work, sign in list(SIGNS.items())[: 3 if culprit else None]:  # The rest are rank 0's.
+            assert any(re.search(sign, operation) for operation, *_ in outcome[0]), work
+    return outcome, confirmed_in(notes)
+
+
+def assert_recovers_from_every_moment(root, cli, size, culprit):
+    """From a copy in memory of what the disk held, which is what a SIGKILL would leave."""
+    (operations, saved), _ = live(f"{root}/whole", None, root, size, culprit)
+    store, moments = fsspec.filesystem("memory"), [each[1:] for each in operations]
+    for (confirmed, files), _ in itertools.groupby(moments):
+        url = f"memory://{secrets.token_hex(8)}"
+        store.pipe({f"{url}/{name}": content for name, content in files.items()})
+        assert_recovers(url, None, saved, confirmed, cli)
+        store.rm(url, recursive=True)
+
+
+def assert_survives_kills(root, options, scratch, cli, size=1, culprit=0, stride=1):
+    """SIGKILL at one in `stride` of the operations. The variable STRIDE overrides that."""
+    stride = int(os.environ.get("STRIDE", stride))
+    (operations, saved), _ = live(f"{root}/whole", options, scratch, size, culprit)
     for kill_at in itertools.count(stride // 2, stride):
-        outcome, confirmed = live(kill_at, culprit, kill_at)
+        outcome, confirmed = live(f"{root}/{kill_at}", options, scratch, size, culprit, kill_at)
         if outcome != KILLED:
             break
         assert_recovers(f"{root}/{kill_at}", options, saved, confirmed, cli)
     # Whichever rank comes first makes a folder.
-    assert kill_at >= sum(not operation.startswith("mkdir") for operation in operations)
+    assert kill_at >= sum(not operation.startswith("mkdir") for operation, *_ in operations)
 
 
 def assert_recovers(path, options, saved, confirmed, cli):
@@ -144,7 +176,10 @@ def assert_recovers(path, options, saved, confirmed, cli):
 def assert_no_litter(path, options=None):
     log, named = VersionLog(path, options), {"writer.json", "latest.json"}
     for manifest in log.manifests():
-        named |= {manifest_name(manifest.number), *(file.path for file in manifest.all_files)}
+        files = *manifest.all_parts, *log.files(manifest, manifest.all_parts)
+        named |= {manifest_name(manifest.number), *(file.path for file in files)}
+        if any(has_label(part.path, COMPACT) for part in manifest.all_parts):
+            named.add(compaction_name(manifest.number))
     names = log.directory.names
     found = {f"{top}/{name}" for top in names() if top.isdigit() for name in names(top)}
     assert found | {top for top in names() if not top.isdigit()} == named

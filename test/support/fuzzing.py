@@ -17,6 +17,7 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,7 @@ def read_manifest(file):
     return {key: value for key, value in json.loads(file.read_bytes()).items() if key != "checksum"}
 
 
-def seal(file, text):
+def with_checksum(file, text):
     file.write_bytes(
         b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(text[1:]).encode(), text[1:])
     )
@@ -86,18 +87,30 @@ def seal(file, text):
 
 def rewrite_manifest(file, change):
     change(manifest := read_manifest(file))
-    seal(file, json.dumps(manifest).encode())
+    with_checksum(file, json.dumps(manifest).encode())
+
+
+def rewrite_part(folder, change, as_text=lambda listed: json.dumps(listed).encode()):
+    """Changes rank 0's manifest, and keeps the root in step."""
+    (file,) = folder.glob("*-rank0-manifest.json")
+    listed = json.loads(file.read_bytes())
+    file.write_bytes(content := as_text(change(listed) or listed))
+    rewrite_manifest(folder / "manifest.json", lambda root: root["parts"][0].update(facts(content)))
 
 
 def rewrite_file(file, content):
-    """Keeps its manifest in step."""
+    """Keeps its manifests in step."""
     file.write_bytes(content)
 
-    def change(manifest):
-        (entry,) = (each for each in manifest["files"] if each["path"].endswith(file.name))
-        entry.update(nbytes=len(content), checksum=xxhash.xxh3_64_hexdigest(content))
+    def change(listed):
+        (entry,) = (each for each in listed["files"] if each["path"].endswith(file.name))
+        entry.update(facts(content))
 
-    rewrite_manifest(file.with_name("manifest.json"), change)
+    rewrite_part(file.parent, change)
+
+
+def facts(content):
+    return {"nbytes": len(content), "checksum": xxhash.xxh3_64_hexdigest(content)}
 
 
 class Notes:
@@ -154,8 +167,13 @@ class LogFuzzer:
 
 class ManifestFuzzer(LogFuzzer):
     def spoil(self, draw):
-        file = self.log / f"{draw.choice([1, 2, 3, 3]):010d}/manifest.json"
-        seal(file, as_text(mutated(read_manifest(file), draw), draw))
+        folder = self.log / f"{draw.choice([1, 2, 3, 3]):010d}"
+        if draw.random() < 0.5:
+            return rewrite_part(
+                folder, lambda each: mutated(each, draw), partial(as_text, draw=draw)
+            )
+        file = draw.choice([folder / "manifest.json", *folder.glob("compaction.json")])
+        return with_checksum(file, as_text(mutated(read_manifest(file), draw), draw))
 
 
 class StateFuzzer(LogFuzzer):

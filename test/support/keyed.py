@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
-from test.support.models import snapshot
+from test.support.models import ddp, snapshot
 from torchdelta.tracking import Delta
 
 KNOWN_IDS = 4000
@@ -141,9 +141,8 @@ class MixedRun:
     ):
         torch.manual_seed(0)
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.bare = self.model = td.shard(Mixed(folder / database, **options))
-        if dist.is_initialized():
-            self.model = nn.parallel.DistributedDataParallel(self.bare)
+        self.bare = td.shard(Mixed(folder / database, **options))
+        self.model = ddp(self.bare)
         self.optimizer = torch.optim.Adagrad(self.bare.parameters(), lr=0.1)
         self.tracker = tracker(self.model, [self.optimizer])
         self.checkpoints = td.DeltaCheckpointing(

@@ -34,8 +34,15 @@ def contents(path):
 
 
 def file_of(path, number, label):
-    (file,) = folder(path, number).glob(f"*{label}*")
+    """With "manifest" the root, and with "-manifest" the rank's own."""
+    (file,) = folder(path, number).glob("manifest.json" if label == "manifest" else f"*{label}*")
     return file
+
+
+def files_of(path, manifest, options=None):
+    """Those of its base first, if it has one."""
+    log = VersionLog(path, options)
+    return log.files(manifest, manifest.base_parts or ()) + log.files(manifest, manifest.parts)
 
 
 def flip_bit(file, at=-5):
@@ -44,12 +51,12 @@ def flip_bit(file, at=-5):
     file.write_bytes(content)
 
 
-def outage_at(number, passes=0):
+def outage_at(number):
     """A `VersionLog.manifest` that finds the store down once, at a read of that version."""
     real, reads = VersionLog.manifest, itertools.count()
 
     def manifest(log, wanted):
-        if wanted == number and next(reads) == passes:
+        if wanted == number and next(reads) == 0:
             raise Unreachable("the store is down.")
         return real(log, wanted)
 

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+import torch.distributed as dist
 import xxhash
 from torch import nn
 
@@ -28,6 +29,19 @@ class Towers(nn.Module):
 
     def tables(self):
         return [self.users.weight, self.items.weight]
+
+
+def ddp(model, **options):
+    """The model as a rank trains it: under DDP if there are several, and with dense gradients.
+
+    Gloo's two threads can corrupt the heap when they reduce a sparse gradient beside another.
+    """
+    if not dist.is_initialized():
+        return model
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
+    return nn.parallel.DistributedDataParallel(model, **options)
 
 
 def ids_of(batch):

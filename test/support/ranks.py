@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from torchdelta.demo.gloo import init_gloo
+from torchdelta.config import CONFIG
 
 KILLED = "killed"
 DEADLINE = 120
@@ -119,13 +119,16 @@ def _main(rank, size, port, folder, deadline, function, args, kwargs):
     faulthandler.dump_traceback_later(deadline - 2)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    CONFIG.share_bytes = 1  # So that all ranks share the work even on a tiny model.
     torch.sparse.check_sparse_tensor_invariants.disable()
     try:
         if size > 1:
             store = dist.TCPStore("127.0.0.1", port)
             # A collective can miss the death of a peer. It must give up before the test does.
             timeout = timedelta(seconds=deadline / 2)
-            init_gloo(store=store, rank=rank, world_size=size, timeout=timeout)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=size, timeout=timeout
+            )
             dist.barrier()
         outcome = True, function(rank, *args, **kwargs)
     except BaseException:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import torchdelta as td
-from test.support.models import ROWS, Towers, assert_same, snapshot
+from test.support.models import ROWS, Towers, assert_same, ddp, snapshot
 from test.support.ranks import KILLED, die, run_ranks
 
 
@@ -48,9 +48,7 @@ class Recipe:
         ]
 
     def wrap(self, model):
-        return torch.nn.parallel.DistributedDataParallel(
-            model, find_unused_parameters=not self.warm_up
-        )
+        return ddp(model, find_unused_parameters=not self.warm_up)
 
     def source(self, rank, size):
         data = Ratings(4 * self.steps * size)

@@ -1,11 +1,17 @@
 """Runs with one hook, which keep a live copy of every step that they store."""
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 import torchdelta as td
-from test.support.models import Towers, assert_same, make_batch, make_batches, snapshot, train_step
+from test.support.models import (
+    Towers,
+    assert_same,
+    ddp,
+    make_batch,
+    make_batches,
+    snapshot,
+    train_step,
+)
 
 
 def adagrad(model):
@@ -82,7 +88,7 @@ class Publishing(_Training):
 
 def train_through_failed_writes(run, rank, after_step, after_error):
     """Six steps with a checkpoint at each. Returns the step and text of each error."""
-    model, errors = DistributedDataParallel(run.model) if dist.is_initialized() else run.model, []
+    model, errors = ddp(run.model), []
     with td.FullSync(make_batches(6, rank), hooks=[run.checkpoints]) as batches:
         while batches.epoch == 0:
             try:

@@ -24,7 +24,8 @@ from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingColle
 
 from torchdelta.errors import PlanMismatchError
 from torchdelta.plans.store import PlanStore
-from torchdelta.torchrec import plan, stored_name
+from torchdelta.torchrec import plan
+from torchdelta.torchrec.planning import stored_name
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchrec.distributed import sharding_plan, types
 
-from test.storage.test_plan_store import JSON
+from test.plans.test_store import JSON
 from test.support.fuzzing import places
 from test.torchrec.test_plan_context import model
-from torchdelta.torchrec import plan_from_json, plan_to_json
+from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
 
 KINDS = {
     "table_wise": sharding_plan.table_wise(1),

@@ -14,7 +14,9 @@ from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
 from test.torchrec.test_plan_context import limit, model, name_of
 from torchdelta.errors import PeerFailedError, PlanFileError, PlanMismatchError, SyncTimeoutError
 from torchdelta.plans.store import PlanStore
-from torchdelta.torchrec import plan, plan_from_json, plan_to_json, planning, stored_name
+from torchdelta.torchrec import plan, planning
+from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
+from torchdelta.torchrec.planning import stored_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -149,7 +151,7 @@ def meets_faults(rank, folder):
         with pytest.raises(SyncTimeoutError, match="rank 0"):
             plan(model(), folder, "absent", timeout=0.2)
     dist.barrier()
-    with pytest.raises(PeerFailedError):
+    with pytest.raises(SyncTimeoutError if rank else PeerFailedError, match=f"rank {1 - rank}"):
         plan(model(), folder, "slow", partitioner=Slow(folder / "signal"), timeout=3)
     (folder / "signal").touch()
     dist.barrier()

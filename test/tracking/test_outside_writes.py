@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import torchdelta as td
-from test.support.models import ROWS, Towers, assert_same, make_batch, train_step
+from test.support.models import ROWS, Towers, assert_same, ddp, make_batch, train_step
 from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
 from test.support.writes import EDITS, VIEWS, from_another_process, scans
@@ -174,10 +174,10 @@ def one_of_many_rows_differs(rank, path):
 def followed_under_ddp(rank, path, is_tracker_first):
     torch.manual_seed(0)
     model = Towers()
-    wrapped = model if is_tracker_first else nn.parallel.DistributedDataParallel(model)
+    wrapped = model if is_tracker_first else ddp(model)
     with scans() as made:
         run = Run(path, wrapped)
-        run.model = nn.parallel.DistributedDataParallel(model) if is_tracker_first else wrapped
+        run.model = ddp(model) if is_tracker_first else wrapped
         for _ in range(3):
             run.train(rank=rank)
             model.users.weight.data[1500] += 1
@@ -383,9 +383,9 @@ def test_an_optimizer_whose_step_takes_a_module(tmp_path):
 def test_a_restore_drops_the_flags_before_its_threads_write(tmp_path, monkeypatch):
     run, flags, copy = Run(tmp_path).train_and_save(2).train(), [], chain._copy
 
-    def watched(targets, layer):
-        flags.extend(is_write_flag_set(each.tensor) for each in targets[layer.piece.tensor])
-        copy(targets, layer)
+    def watched(targets, chunk):
+        flags.extend(is_write_flag_set(each.tensor) for each in targets[chunk.metadata.tensor])
+        copy(targets, chunk)
 
     monkeypatch.setattr(chain, "_copy", watched)
     assert is_write_flag_set(run.model.users.weight)

@@ -7,31 +7,35 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 
 from torchdelta import interrupts
 from torchdelta.arguments import optional_step
-from torchdelta.checkpoint.choosing import choose
+from torchdelta.checkpoint.base import SIGNAL, VersionHook
 from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
+from torchdelta.checkpoint.reading import choose
 from torchdelta.checkpoint.restoring import Restore
 from torchdelta.checkpoint.signals import SignalFlag
-from torchdelta.embeddings import KVTable
-from torchdelta.errors import CheckpointError, Preempted
-from torchdelta.pipeline import Boundary, Stage, controller_of, rng
-from torchdelta.pipeline.meeting import Meeting
+from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.rendezvous import Group
+from torchdelta.embeddings.kv_table import KVTable
+from torchdelta.errors import Preempted
+from torchdelta.pipeline import rng
+from torchdelta.pipeline.hooks import Boundary
 from torchdelta.pipeline.position import Phase, Position
-from torchdelta.snapshot.engine import CHECKPOINT, Recorder
-from torchdelta.snapshot.hook import VersionHook
+from torchdelta.pipeline.stage import Stage, controller_of
 from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
+from torchdelta.snapshot.local_plan import CHECKPOINT
 from torchdelta.snapshot.state import flat_state
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog
 from torchdelta.tables.optimizers import working_optimizers
-from torchdelta.tracking import ModelDeltaTracker
+from torchdelta.tracking.base import ModelDeltaTracker
 
 logger = logging.getLogger("torchdelta")
 
@@ -49,6 +53,8 @@ class DeltaCheckpointing(VersionHook):
         keep: How many of the newest versions stay restorable; None for all.
         on_signal: One signal or several. If any rank gets one, all save and raise Preempted.
         storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
+        group: With no stage, the ranks that save together; by default all.
+        timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
     """
 
     def __init__(
@@ -61,53 +67,55 @@ class DeltaCheckpointing(VersionHook):
         keep: int | None = None,
         on_signal: int | Iterable[int] | None = None,
         storage_options: StorageOptions = None,
+        group: dist.ProcessGroup | None = None,
+        timeout: float | timedelta | None = None,
     ) -> None:
         self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
         super().__init__(
-            path, tracker, Recorder, every=every, keep=keep, storage_options=storage_options
+            *(path, tracker, CHECKPOINT),
+            every=every,
+            keep=keep,
+            storage_options=storage_options,
+            group=group,
+            timeout=timeout,
         )
-        self.predictable = self.predictable and not self._signal.signals
         self._gradients = Gradients(working_optimizers(tracker.model, tracker.optimizers))
         self._deferrals = 0
         # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.
         self._unsaved = [each for each in tracker.model.modules() if isinstance(each, KVTable)]
         for table in self._unsaved:
             table._begin_run()
+        self._signal.install()
 
     def attach(self, stage: Stage) -> None:
         super().attach(stage)
         self._signal.install()
 
-    def due(self, boundary: Boundary) -> bool:
-        return self._signal.is_set or super().due(boundary)
-
-    def __call__(self, boundary: Boundary) -> None:
-        with interrupts.deferred(), self._together("a checkpoint") as meeting:
-            own = self._signal.is_set, self._gradients.any_pending()
-            signalled, pending = meeting.agree(own, _either)
-            if signalled:
-                self._preempt(meeting, boundary.step)
-            if boundary.end_of_epoch or not (pending and self._defer()):
-                self._settle()
-                self._save(meeting, boundary.step)
-
     def source_failed(self, boundary: Boundary) -> None:
         # Launchers signal the whole process group, which ends a loader's workers.
-        if self._signal.signals:
-            with interrupts.deferred(), self._together("a checkpoint") as meeting:
-                if meeting.agree(self._signal.is_set, any):
-                    self._preempt(meeting, boundary.step)
+        if self._is_signalled_anywhere():
+            self._preempt(boundary.step)
 
     def save(self, step: int | None = None) -> None:
         """Checkpoints now, counting the batch in hand as done, and writes behind training.
 
         Collective, from the training thread; from another, it waits for the step to end. With no
-        stage, `step` names the version, and is by default one more than the last.
-        Raises CheckpointError on all ranks if the write before it failed.
+        stage, `step` names the version, and is by default one more than the last, and any rank's
+        `on_signal` signal gives Preempted. Raises CheckpointError on all ranks if the write before
+        it failed.
         """
-        with interrupts.deferred(), self._together("save()") as meeting:
-            self._settle()
-            self._save(meeting, self._step_for(step))
+        step = self._checked_step(step)
+        if self._stage is None and self._is_signalled_anywhere():
+            self._preempt(step)
+        self._save("save()", step)
+
+    def maybe_save(self, step: int) -> bool:
+        """Does what a stage's boundary would, for a loop that has none. Returns whether it saved.
+
+        Call it on all ranks after each step, on the training thread. Raises Preempted once it has
+        saved for an `on_signal` signal, and CheckpointError if the write before it failed.
+        """
+        return self._maybe_write(step)
 
     def restore(
         self, batches: Stage | None = None, step: int | None = None, *, fallback: bool = False
@@ -125,18 +133,17 @@ class DeltaCheckpointing(VersionHook):
             )
         step = optional_step(step)
         self._stage = self._stage or batches
-        with interrupts.deferred(), self._together("restore()") as meeting:
-            self._settle_or_warn()
-            if trouble := meeting.on_hub(self._recorder.finish_cleanup):
-                raise CheckpointError(trouble)
+        with interrupts.deferred(), self._together("restore()") as coordinator:
+            self._wait_for_write(or_warn=True)
+            coordinator.on_leader(self._engine.finish_cleanup)
             with ExitStack() as undo:
-                if (restore := self._choose(meeting, step, fallback, undo)) is None:
+                if (restore := self._choose(coordinator, step, fallback, undo)) is None:
                     return None
                 # The user's own code goes first: only it can still refuse, and that can be undone.
-                self._recorder.cancel_rebase()  # It reads the tables, which a loader may replace.
+                self._engine.cancel_rebase()  # It reads the tables, which a loader may replace.
                 with self._extras.loading(restore.state["extra"]):
                     restore.try_out(undo)
-                    meeting.agree()
+                    coordinator.exchange(None, lambda _: None)
                 undo.pop_all()
             with restore.chain.distrusted(", and the model is partly restored"):
                 restore.apply()
@@ -148,10 +155,11 @@ class DeltaCheckpointing(VersionHook):
                 controller_of(batches).load(position, batches.source)
             elif restore.is_same_size:
                 rng.apply(restore.state["position"]["rng"])
-            self._recorder.go_on_from(meeting, restore.chain.manifest, restore.chain.plan)
+            self._engine.go_on_from(restore.chain.manifest, restore.chain.plan)
             self._forget_first_rows()
             restored, self._overdue = restore.chain.manifest.step, False
             self._stored(restored if batches else None)
+            self._engine.try_to_take_over(coordinator)
         return restored
 
     def close(self) -> None:
@@ -160,70 +168,85 @@ class DeltaCheckpointing(VersionHook):
         finally:
             self._signal.release()
 
-    def _preempt(self, meeting: Meeting, step: int) -> None:
-        self._settle_or_warn()
-        self._save(meeting, step)
-        self._settle()
-        self._signal.clear()
-        raise Preempted(step)
+    @property
+    def _has_own_reasons(self) -> bool:
+        return super()._has_own_reasons or bool(self._signal.signals)
 
-    def _defer(self) -> bool:
-        if self._deferrals == _LONGEST_DEFERRAL:
-            logger.warning(
-                "A gradient was pending at %d boundaries in a row. Checkpoints now store pending "
-                "gradients instead of waiting; to keep them small, clear those that no step uses.",
-                _LONGEST_DEFERRAL,
-            )
+    def _own_reason(self) -> int:
+        return SIGNAL if self._signal.is_set else super()._own_reason()
+
+    def _at_boundary(self, boundary: Boundary) -> bool:
+        if self._reason == SIGNAL:
+            self._preempt(boundary.step)
+        may_defer = not boundary.end_of_epoch and self._deferrals <= _LONGEST_DEFERRAL
+        if self._save(
+            "a checkpoint", boundary.step, defers=may_defer and self._gradients.any_pending()
+        ):
+            return True
         self._deferrals += 1
-        self._overdue = self._deferrals <= _LONGEST_DEFERRAL
-        return self._overdue
+        if self._deferrals <= _LONGEST_DEFERRAL:
+            return False
+        logger.warning(
+            "A gradient was pending at %d boundaries in a row. Checkpoints now store pending "
+            "gradients instead of waiting; to keep them small, clear those that no step uses.",
+            _LONGEST_DEFERRAL,
+        )
+        return self._save("a checkpoint", boundary.step)
 
-    def _save(self, meeting: Meeting, step: int) -> None:
+    def _more_state(self, step: int, group: Group) -> Mapping[str, Any]:
         if self._stage:
             position = controller_of(self._stage).state_dict(self._stage.source)
         else:
-            position = Position(step).to_state(rng.capture(), meeting.team.size)
-            position["hooks"] = None
+            position = Position(step).to_state(rng.capture(), group.size) | {"hooks": None}
         gradients, extra = self._gradients.state(), self._extras.state()
-        self._capture(meeting, step, {"position": position, "gradients": gradients, "extra": extra})
-        if self._recorder.tip:
-            self._forget_first_rows()
-        if self._deferrals <= _LONGEST_DEFERRAL:
-            self._deferrals = 0
+        return {"position": position, "gradients": gradients, "extra": extra}
+
+    def _save(self, topic: str, step: int | None, **how: bool) -> bool:
+        with interrupts.deferred():
+            is_saved = self._write(topic, step, **how)
+            if self._engine.head:
+                self._forget_first_rows()
+            if is_saved and self._deferrals <= _LONGEST_DEFERRAL:
+                self._deferrals = 0
+        return is_saved
+
+    def _is_signalled_anywhere(self) -> bool:
+        if not self._signal.signals:
+            return False
+        with interrupts.deferred(), self._together("a checkpoint") as coordinator:
+            return bool(coordinator.exchange(self._signal.is_set, any))
+
+    def _preempt(self, step: int | None) -> NoReturn:
+        self._save("a checkpoint", step, is_last=True)
+        self._signal.clear()
+        self._reason = 0
+        assert self._engine.head is not None
+        raise Preempted(self._engine.head.step)
 
     def _forget_first_rows(self) -> None:
         while self._unsaved:
             self._unsaved.pop()._forget_first_rows()
 
-    def _settle_or_warn(self) -> None:
-        """For when what follows matters more than the write before it."""
-        try:
-            self._settle()
-        except Exception as error:
-            if self._recorder.is_writing:
-                raise
-            logger.warning("%s", error)
-
     def _choose(
-        self, meeting: Meeting, step: int | None, fallback: bool, undo: ExitStack
+        self, coordinator: Coordinator, step: int | None, fallback: bool, undo: ExitStack
     ) -> Restore | None:
         """Finds the version and checks it. `undo` gets what takes back any reshaping."""
-        log, team, tracker = SearchedLog(self._recorder.log), meeting.team, self._tracker
+        log, group, tracker = SearchedLog(self._engine.log), coordinator.group, self._tracker
         flatten = partial(flat_state, tracker.model, tracker.optimizers, for_serving=False)
 
         def prepare(number: int) -> Restore:
             undo.close()  # That was for a version which is given up.
             manifest = log.manifest(number)
-            is_same_size = manifest.world_size == team.size
-            chain = Chain(log, manifest, rank=team.index if is_same_size else 0, checked=False)
-            if manifest.purpose != CHECKPOINT:
+            is_same_size = manifest.world_size == group.size
+            chain = Chain(log, manifest, rank=group.index if is_same_size else 0, checked=False)
+            if manifest.purpose != CHECKPOINT.purpose:
                 faults = ["it is a published model, with no optimizer or position"]
                 refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
             with chain.distrusted():
-                model = ModelLoad.reshaping(chain, flatten, self._recorder.buffers, undo)
+                model = ModelLoad.reshaping(chain, flatten, self._engine.buffers, undo)
                 return Restore(chain, model, self._extras.objects, is_same_size=is_same_size)
 
-        return choose(meeting, log, step, prepare, fallback=fallback)
+        return choose(coordinator, log, step, prepare, fallback=fallback)
 
     def _load_gradients(self, restore: Restore) -> None:
         # On another world size the epoch starts again, and with it any accumulation.
@@ -235,7 +258,3 @@ class DeltaCheckpointing(VersionHook):
         ):
             logger.warning("The pending gradients are of another sharding plan, and are dropped.")
         self._gradients.load(gradients if restore.is_same_layout else None)
-
-
-def _either(reports: list[tuple[bool, ...]]) -> list[bool]:
-    return [any(answers) for answers in zip(*reports, strict=True)]

@@ -14,7 +14,7 @@ from torchdelta.pipeline.position import Position
 from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
 from torchdelta.snapshot.state import OPTIMIZER, FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.manifest import ChunkMetadata, is_of_model
+from torchdelta.storage.manifest import is_of_model
 from torchdelta.storage.tensors import Spec
 from torchdelta.tables.optimizers import is_partitioned, local_optimizer
 from torchdelta.tables.registry import torchrec_support
@@ -56,8 +56,9 @@ class Restore:
         missing = [f"it has no extra[{name!r}]" for name in extras if name not in stored]
         refuse_misfit(chain, missing, "Leave that out of `extra`.")
         self.is_same_layout = is_same_size and self._optimizers.is_same_layout
-        targets = live.entries | targets
-        chain.check(lambda piece: piece.tensor not in others and _is_needed(targets, piece))
+        shards = {name: entry.shards for name, entry in targets.items()} | dict.fromkeys(others, ())
+        keyed = {name: entry.records for name, entry in live.entries.items() if entry.records}
+        chain.check(shards, {name: table.share for name, table in keyed.items() if table.share})
 
     def try_out(self, undo: ExitStack) -> None:
         """Lets the user's own loading code refuse now, while `undo` can still put all back."""
@@ -99,10 +100,3 @@ def _moment(
     if entry and entry.spec == spec:
         return entry
     return live.moment_like(own_name.rpartition("/")[0], spec)
-
-
-def _is_needed(targets: dict[str, TensorEntry], piece: ChunkMetadata) -> bool:
-    entry = targets.get(piece.tensor)
-    if entry and entry.records and (own := entry.records.share) and piece.share:
-        return own == piece.share or own[1] != piece.share[1]
-    return not entry or bool(entry.records) or any(map(piece.may_touch, entry.shards))

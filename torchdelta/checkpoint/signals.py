@@ -39,7 +39,7 @@ class SignalFlag:
 
     def install(self) -> None:
         for number in self.signals:
-            if number not in self._earlier:
+            if signal.getsignal(number) != self._handle:
                 self._earlier[number] = signal.signal(number, self._handle)
 
     def _uninstall(self) -> None:

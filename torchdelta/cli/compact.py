@@ -7,7 +7,7 @@ import argparse
 from torchdelta.checkpoint.reading import open_manifest
 from torchdelta.cli.options import add_log_arguments, open_log
 from torchdelta.cli.terminal import print_json, progress_bars, size
-from torchdelta.storage.compaction import bytes_to_compact, compact, needs_compacting
+from torchdelta.storage.compaction import bytes_to_compact, compact
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     log = open_log(options)
     manifest = open_manifest(log, options.step)
-    needed = needs_compacting(manifest)
+    needed = manifest.kind == "delta"
     nbytes = bytes_to_compact(manifest) if needed else 0
     if needed and not options.dry_run:
         with progress_bars() as show:

@@ -11,9 +11,10 @@ from torchdelta.cli import ls
 from torchdelta.cli.chart import chart_file, draw_chart
 from torchdelta.cli.options import add_log_arguments, open_log
 from torchdelta.cli.terminal import count, print_json, print_table, size
-from torchdelta.snapshot.engine import PUBLISH
+from torchdelta.snapshot.local_plan import PUBLICATION
+from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest
-from torchdelta.storage.tensors import Spec, dtype_name
+from torchdelta.storage.tensors import Spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,13 +32,13 @@ def run(options: argparse.Namespace) -> int:
     manifest = open_manifest(log, options.step)
     if options.plot:
         draw_chart(log, options.plot)
-    tables = _tables(manifest)
+    tables = _tables(log, manifest)
     if options.json:
         about = {key: getattr(manifest, key) for key in ("purpose", "run", "world_size")}
         print_json({**ls.summary(manifest), **about, "tables": tables})
         return 0
     on = f" on version {manifest.parent[0]}" if manifest.parent and manifest.kind == "delta" else ""
-    purpose = "published" if manifest.purpose == PUBLISH else manifest.purpose
+    purpose = "published" if manifest.purpose == PUBLICATION.purpose else manifest.purpose
     print(
         f"Version {manifest.number}, step {manifest.step:,}: a {purpose} {manifest.kind}"
         f"{on}, {size(manifest.nbytes)}, from {count(manifest.world_size, 'rank')}."
@@ -57,22 +58,22 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _tables(manifest: Manifest) -> dict[str, dict[str, Any]]:
+def _tables(log: VersionLog, manifest: Manifest) -> dict[str, dict[str, Any]]:
     nbytes: Counter[str | None] = Counter()
-    for file in (file for file in manifest.all_files if not file.inherited):
-        for piece in file.pieces:
-            spec = Spec(manifest.tensors[piece.tensor].dtype, piece.shape)
-            parts = manifest.codec(piece.tensor).layout(spec).values()
-            nbytes[manifest.tables.get(piece.tensor)] += sum(part.nbytes for part in parts)
-        for piece in {piece.ids: piece for piece in file.pieces if piece.ids}.values():
-            nbytes[manifest.tables.get(piece.tensor)] += 8 * piece.shape[0]
+    for file in (file for file in log.files(manifest, manifest.all_parts) if not file.inherited):
+        for chunk in file.chunks:
+            spec = Spec(manifest.specs[chunk.tensor].dtype, chunk.shape)
+            parts = manifest.codec(chunk.tensor).layout(spec).values()
+            nbytes[manifest.tensors[chunk.tensor].table] += sum(part.nbytes for part in parts)
+        for chunk in {chunk.ids: chunk for chunk in file.chunks if chunk.ids}.values():
+            nbytes[manifest.tensors[chunk.tensor].table] += 8 * sum(chunk.shape[:1])
     tables = {}
     for table, rows in manifest.rows_by_table().items():
-        weight = next(name for name, owner in manifest.tables.items() if owner == table)
+        weight = next(tensor for tensor in manifest.tensors.values() if tensor.table == table)
         tables[table] = {
             "rows": rows,
-            "all_rows": None if weight in manifest.keyed else manifest.tensors[weight].shape[0],
-            "dtype": manifest.codecs.get(weight, dtype_name(manifest.tensors[weight].dtype)),
+            "all_rows": None if weight.keyed else sum(weight.shape[:1]),
+            "dtype": weight.codec or weight.dtype,
             "nbytes": nbytes[table],
         }
     return tables

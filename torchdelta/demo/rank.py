@@ -19,10 +19,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import torchdelta as td
-from torchdelta.comm import Channel, Team
-from torchdelta.demo.gloo import init_gloo
+from torchdelta.coordination.coordinator import Coordinator
 from torchdelta.demo.train import BATCH_SIZE, LEARNING_RATE, WIDTH, Recommender, train
-from torchdelta.pipeline import Stage
+from torchdelta.pipeline.stage import Stage
 from torchdelta.storage.tensors import raw_bytes
 
 TABLES = ("plain", "zch", "kv")
@@ -81,7 +80,7 @@ class Watcher(td.Hook):
 def run(job: Job, rank: int, rendezvous: str) -> None:
     torch.set_num_threads(1)
     if job.ranks > 1:
-        init_gloo(rendezvous, rank=rank, world_size=job.ranks)
+        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.ranks)
     data = safetensors.torch.load_file(job.data)
     ratings = TensorDataset(data["users"], data["items"], data["labels"])
     torch.manual_seed(0)
@@ -99,9 +98,9 @@ def run(job: Job, rank: int, rendezvous: str) -> None:
     evictions = sum(
         t.stats()["evictions"] for t in model.children() if isinstance(t, td.ZchEmbedding)
     )
-    channel = Channel(Team.of(None), "demo", step=0, timeout=60)
-    own = [digest.hexdigest(), *full, evictions]
-    reports = channel.exchange("", own, list, step=0, timeout=60)
+    coordinator = Coordinator(None, "demo", timeout=60)
+    with coordinator.together("the demo's report", 0):
+        reports = coordinator.exchange([digest.hexdigest(), *full, evictions])
     digests, sizes, stalls, evicted = zip(*reports, strict=True)
     _report(digest=digests, full_bytes=sum(sizes), full_stall=max(stalls), evictions=sum(evicted))
     if job.ranks > 1:

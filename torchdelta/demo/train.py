@@ -16,14 +16,14 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchdelta as td
-from torchdelta.demo.gloo import init_gloo
 from torchdelta.demo.logs import synthetic_log
 
 BATCH_SIZE, WIDTH, LEARNING_RATE = 256, 17, 0.05
 
 
 def plain_table(rows: int) -> nn.Embedding:
-    table = nn.Embedding(rows, WIDTH, sparse=True)
+    # Under DDP, NCCL refuses sparse gradients and gloo can crash on them. Deltas are small anyway.
+    table = nn.Embedding(rows, WIDTH, sparse=not dist.is_initialized())
     nn.init.normal_(table.weight, std=0.01)
     return table
 
@@ -75,7 +75,7 @@ def train(
 
 def main() -> None:
     if "RANK" in os.environ:
-        init_gloo()  # In your copy, `dist.init_process_group` with your backend.
+        dist.init_process_group("gloo")
     log = synthetic_log()
     ratings = TensorDataset(*map(torch.from_numpy, (log.users, log.items, log.labels())))
     torch.manual_seed(0)

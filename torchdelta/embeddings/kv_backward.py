@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +15,7 @@ from torchdelta.arrays import Ints
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage import finite
 
-if TYPE_CHECKING:
-    from torchdelta.embeddings.kv_table import KVTable
+KVTable = Any  # Its module imports this one.
 
 Gradient = tuple[Ints, torch.Tensor]
 """Distinct ids, and a row for each."""

@@ -1,6 +1,1 @@
-"""The stage: prefetch, agreement between ranks, pause, and the position in the data."""
-
-from torchdelta.pipeline.hooks import Boundary, Hook
-from torchdelta.pipeline.stage import FullSync, Stage, controller_of
-
-__all__ = ["Boundary", "FullSync", "Hook", "Stage", "controller_of"]
+"""The stage: prefetch, agreement, pause and position."""

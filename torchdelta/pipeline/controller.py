@@ -1,4 +1,4 @@
-"""A stage's steps, epochs and boundaries. Every copy of the stage shares one controller."""
+"""A stage's steps, epochs and boundaries, as the training loop goes through them."""
 
 from __future__ import annotations
 
@@ -7,78 +7,94 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from torchdelta import interrupts
-from torchdelta.errors import PositionError, Preempted, TorchDeltaError
+from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.errors import Preempted, TorchDeltaError
 from torchdelta.pipeline import rng
-from torchdelta.pipeline.board import Fetched
-from torchdelta.pipeline.crew import Crew
-from torchdelta.pipeline.hook_runner import BEFORE_HOOKS, HookProgress, HookRunner
-from torchdelta.pipeline.hooks import Boundary, Hook
-from torchdelta.pipeline.pauses import Pauses
-from torchdelta.pipeline.placement import Shared
+from torchdelta.pipeline.hooks import BEFORE_HOOKS, Boundary, Hook, HookProgress, HookRunner
 from torchdelta.pipeline.position import Phase, Position
-from torchdelta.pipeline.reading import is_one_shot
-from torchdelta.pipeline.stats import Stats
-from torchdelta.pipeline.supply import Supply
-from torchdelta.tracking import ModelDeltaTracker
+from torchdelta.pipeline.runtime import StageRuntime
+from torchdelta.pipeline.sources import Fetched, is_one_shot
+from torchdelta.tracking.base import ModelDeltaTracker
 
 logger = logging.getLogger("torchdelta")
 
+WRONG_PROCESS = (
+    "FullSync is being copied, or used in a loader's worker or some other process that did not "
+    "build it. Put it last, in the training process: `FullSync(DataLoader(...))`, or "
+    "`.delta_sync()` at the end of a DataLoader2 graph."
+)
 
-class Batches(Iterator[Any]):
-    """What a `for` loop holds. Dropping it before the end is how the stage learns of a `break`."""
 
-    def __init__(self, controller: Controller, source: Any, can_rewind: bool) -> None:
-        self.source, self.can_rewind, self.ended = source, can_rewind, False
+class EpochIterator(Iterator[Any]):
+    """What a `for` loop holds. Dropping it before the end is how the stage learns of a `break`.
+
+    `before_opening` may raise to refuse that the source is opened.
+    """
+
+    def __init__(
+        self, controller: Controller, source: Any, before_opening: Callable[[], None]
+    ) -> None:
+        self.source, self.before_opening, self.ended = source, before_opening, False
         self._controller = controller
 
     def __next__(self) -> Any:
         if self.ended:
             raise StopIteration
-        return self._controller.next(self)
+        self.ended, batch = self._controller.next(self)
+        if self.ended:
+            raise StopIteration
+        return batch
 
     def __del__(self) -> None:
         self._controller.loop_left(id(self))
 
 
-class Controller(Shared):
-    """`position` is that of the batches trained; `_untrained` has those pulled ahead of it."""
+class Controller:
+    """Hands batches to the training loop, keeps the position, and fires the hooks between steps.
+
+    A trainer may pull batches before it trains on them. Those wait in `_untrained`, so that a
+    checkpoint never counts them as done. `rewinds` counts the times that the position was set.
+    """
 
     def __init__(
         self,
-        crew: Crew,
+        coordinator: Coordinator,
         tracker: ModelDeltaTracker | None,
         hooks: dict[str, Hook],
         *,
         prefetch: int | None,
         auto_boundary: bool,
     ) -> None:
-        super().__init__(crew.pid, needs_training_thread=bool(hooks or tracker))
-        self.crew, self.tracker = crew, tracker
-        self.pauses, self.runner = Pauses(crew), HookRunner(hooks, crew)
+        self.runtime = StageRuntime(coordinator, prefetch, tracker.prefetch if tracker else None)
+        self.runner = HookRunner(hooks, self.runtime)
+        self.tracker, self.auto_boundary = tracker, auto_boundary
         self.position, self.rewinds = Position(), 0
-        warm = tracker.prefetch if tracker else None
-        self._supply, self.auto_boundary = Supply(crew, prefetch, warm), auto_boundary
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
-        self._loop: int | None = None  # The id of the live Batches, which we must not keep alive.
+        self._loop: int | None = None  # The id of the live iterator, which we must not keep alive.
+        self._loop_thread: int | None = None
+        self._training_threads = {threading.get_ident(), threading.main_thread().ident}
         self._interrupted = False  # An error left the loop, and the next loop goes on from there.
         self._boundary_owed = False  # Whether hooks may be due before the next batch.
-        self._is_resuming = self._rewound = False
+        self._is_resuming = False
         self._resumed: rng.RngState | None = None
         self._rng_before_fetch: rng.RngState | None = None
-        weakref.finalize(self, crew.stop)
+        weakref.finalize(self, self.runtime.stop)
+
+    def __reduce__(self) -> NoReturn:
+        raise TorchDeltaError(WRONG_PROCESS)
 
     @property
     def in_loop(self) -> bool:
-        return self._loop is not None and not self.crew.board.farewell
+        return self._loop is not None and not self.runtime.queue.is_shut_down
 
     @property
     def upcoming_pass(self) -> int:
@@ -86,21 +102,24 @@ class Controller(Shared):
         front = self._front
         return front.passes - bool(self._goes_on_with(front))
 
-    def begin(self, source: Any, *, can_rewind: bool = True) -> Batches:
-        self.check_caller()
+    def begin(
+        self, source: Any, before_opening: Callable[[], None] = lambda: None
+    ) -> EpochIterator:
+        self._check_caller()
         self._refuse_inside_hook("start a pass")
         with interrupts.deferred():
-            self.pauses.resume_own()
-            if source is not self._supply.source or not (self._interrupted or is_one_shot(source)):
+            self.runtime.resume(only_own=True)
+            if source is not self.runtime.source or not (self._interrupted or is_one_shot(source)):
                 self.leave_pass()
-            batches = Batches(self, source, can_rewind)
-            self._loop, self._rewound = id(batches), False
+            batches = EpochIterator(self, source, before_opening)
+            self._loop = id(batches)
         return batches
 
-    def next(self, batches: Batches) -> Any:
+    def next(self, batches: EpochIterator) -> tuple[bool, Any]:
+        """Whether the loop is over, and if not, its next batch."""
         if id(batches) != self._loop:
             raise TorchDeltaError("a newer pass has replaced this iterator. Use one at a time.")
-        self.check_caller()
+        self._check_caller()
         self._refuse_inside_hook("ask for a batch")
         with interrupts.deferred():
             self._interrupted = True
@@ -111,7 +130,7 @@ class Controller(Shared):
                 raise
 
     def step_done(self) -> None:
-        self.check_caller()
+        self._check_caller()
         self._refuse_inside_hook("call `step_done()`")
         if self.auto_boundary:
             raise TorchDeltaError("`step_done()` needs a stage built with `auto_boundary=False`.")
@@ -128,17 +147,17 @@ class Controller(Shared):
             self._end_epochs()
 
     def loop_left(self, loop: int) -> None:
-        if loop == self._loop and self.is_in_own_process:
+        if loop == self._loop and self.runtime.is_in_own_process:
             with interrupts.deferred():
                 self._loop = None
-                if not (self._interrupted or is_one_shot(self._supply.source)):
+                if not (self._interrupted or is_one_shot(self.runtime.source)):
                     self.leave_pass()
 
     def leave_pass(self) -> None:
         """Gives up the pass under way, if any, and its batches that are pulled but not trained."""
         with interrupts.deferred():
-            if self._supply.current is not None:
-                self._supply.close()
+            if self.runtime.source is not None:
+                self.runtime.close()
                 while self._untrained and self._untrained[-1].phase is Phase.WITHIN:
                     self._untrained.pop()
                 # A `break` makes no boundary, but one that has begun is finished.
@@ -150,11 +169,13 @@ class Controller(Shared):
         position, state = self.position, self._rng_before_fetch
         if self._resumed and position.phase is not Phase.BEFORE:
             state = self._resumed
-        is_ahead = state or self._is_resuming or self._untrained or self._supply.has_read_ahead
+        is_ahead = (
+            state or self._is_resuming or self._untrained or self.runtime.queue.has_read_ahead
+        )
         state = state or rng.capture(rng.generators_of(source))
         position = position if is_ahead else position.with_generators(state)
         hooks = asdict(self.runner.progress)
-        return {**position.to_state(state, self.crew.team.size), "hooks": hooks}
+        return {**position.to_state(state, self.runtime.coordinator.group.size), "hooks": hooks}
 
     def load(self, state: Mapping[str, Any], source: Any) -> None:
         """Goes to a saved position. A live loop goes on from there."""
@@ -162,7 +183,7 @@ class Controller(Shared):
         progress = HookProgress(**copy.deepcopy(state.get("hooks") or {"last": None}))
         with interrupts.deferred():
             self._rewind()
-            if world_size == self.crew.team.size:
+            if world_size == self.runtime.coordinator.group.size:
                 self._resumed = resumed
                 rng.apply(resumed, rng.generators_of(source))
             else:
@@ -170,7 +191,7 @@ class Controller(Shared):
                     logger.warning(
                         "The position was saved by %d ranks, and there are now %d, so epoch %d "
                         "starts again from its first batch.",
-                        *(world_size, self.crew.team.size, position.epoch),
+                        *(world_size, self.runtime.coordinator.group.size, position.epoch),
                     )
                 self._resumed, position = None, position.epoch_restarted()
             self._move_to(position)
@@ -182,40 +203,31 @@ class Controller(Shared):
             self._rewind()
             self._move_to(self.position.epoch_restarted())
 
-    def rest(self) -> None:
-        if self.is_in_own_process:
-            with interrupts.deferred():
-                self._supply.rest()
+    def set_seed(self, seed: int) -> None:
+        """Keeps the seed of a source that is seeded for each pass, for a resume to find."""
+        self.position = replace(self.position, seed=seed)
+
+    def adopt_thread(self) -> None:
+        """Learns that this thread trains."""
+        self._training_threads.add(threading.get_ident())
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
         """Keeps new fetches from starting and, for another thread, the trainer between steps."""
-        board = self.crew.board
-        with board.fetching_held(), board.clocks_stopped():
-            with board.lock:
-                if self.loop_thread not in (None, threading.get_ident()) and not (
-                    board.await_news(self._is_between_steps, self.crew.timeout)
-                ):
-                    raise TorchDeltaError(
-                        f"the training step did not end within {self.crew.timeout:g} s. Make this "
-                        "call from the training thread, or from a hook."
-                    )
+        queue, coordinator = self.runtime.queue, self.runtime.coordinator
+        with queue.held(), coordinator.clock.busy():
+            is_elsewhere = self._loop_thread not in (None, threading.get_ident())
+            timeout = coordinator.timeout
+            if is_elsewhere and not queue.await_trainer(lambda: not self.in_loop, timeout):
+                raise TorchDeltaError(
+                    f"the training step did not end within {timeout:g} s. Make this call from the "
+                    "training thread, or from a hook."
+                )
             yield
 
-    def stats(self) -> Stats:
-        return Stats(
-            rank=self.crew.team.rank,
-            step=self.position.step,
-            data_wait_seconds=self._supply.data_wait,
-            peer_wait_seconds=self._supply.peer_wait + self.crew.meeting_wait,
-            paused_seconds=self.pauses.seconds,
-            hook_seconds=dict(self.runner.seconds),
-            dropped_batches=self._supply.dropped,
-        )
-
     def shutdown(self, error: BaseException | None = None) -> None:
-        # The farewell goes first: closing a hook may wait for ranks that wait for this one.
-        self.crew.stop(None if isinstance(error, Preempted) else error)
+        # The notice goes first: closing a hook may wait for ranks that wait for this one.
+        self.runtime.stop(None if isinstance(error, Preempted) else error)
         self.runner.close(quietly=error is not None)
 
     def warn_if_unused(self) -> None:
@@ -243,60 +255,66 @@ class Controller(Shared):
         self.leave_pass()
         self._untrained.clear()
         self._rng_before_fetch = None
-        self._rewound, self.rewinds = True, self.rewinds + 1
+        self.rewinds += 1
 
-    def _is_between_steps(self) -> bool:
-        return self.crew.board.parked or not self.in_loop
+    def _check_caller(self) -> None:
+        if not self.runtime.is_in_own_process:
+            raise TorchDeltaError(WRONG_PROCESS)
+        thread = threading.get_ident()
+        if (self.tracker or self.runner.hooks) and thread not in self._training_threads:
+            raise TorchDeltaError(
+                "FullSync has hooks or a tracker, which need the training thread, but thread "
+                f"{threading.current_thread().name!r} iterates it. Put it last, after any "
+                "prefetcher; or, if this thread trains, enter its `with` block here."
+            )
+        self._loop_thread = thread
 
     def _refuse_inside_hook(self, action: str) -> None:
         if self.runner.running:
             raise TorchDeltaError(f"a hook cannot {action} on the stage that runs it.")
 
-    def _next(self, batches: Batches) -> Any:
-        self.pauses.refuse_own()
-        while not batches.ended:
+    def _next(self, batches: EpochIterator) -> tuple[bool, Any]:
+        self.runtime.refuse_own_pause()
+        has_ended = False
+        while not has_ended:
             if self._boundary_owed:  # Asked again each time, since a hook may restore.
                 self._finish_boundary(batches.source)
                 continue
-            if self._supply.current is None:
+            if self.runtime.source is None:
                 self._open_pass(batches)
             if (fetched := self._peek()) is None:
-                batches.ended = self._end_pass()
+                has_ended = self._end_pass()
                 continue
             if self.tracker:
                 self.tracker.observe(fetched.batch)  # First, so that a refused batch is not lost.
             interrupts.check()  # The last moment at which the batch does not count as trained.
-            self._supply.take()
-            self._hand_over(Phase.WITHIN, step=self._front.step + 1, bookmark=fetched.bookmark)
+            self.runtime.take()
+            self._hand_over(Phase.WITHIN, step=self._front.step + 1, source_state=fetched.state)
             self._interrupted = False
-            return fetched.batch
+            return False, fetched.batch
         self._loop, self._interrupted = None, False
-        raise StopIteration
+        return True, None
 
-    def _open_pass(self, batches: Batches) -> None:
-        if self._rewound and not batches.can_rewind:
-            raise PositionError(
-                "the position was restored after `iter()`, when this loader had seeded the pass. "
-                "Restore before the loop, or leave it and start another."
-            )
+    def _open_pass(self, batches: EpochIterator) -> None:
+        batches.before_opening()
         front, source = self._front, batches.source
         self._pass_origin = replace(front, passes=self.upcoming_pass + 1)
         self._rng_before_fetch = None
         if not self._goes_on_with(front):
-            self._pass_origin = replace(self._pass_origin, bookmark=None)
+            self._pass_origin = replace(self._pass_origin, source_state=None)
             if not self._untrained:
                 # Opening the source draws. Until a batch comes of it, a save must not show that.
                 self._rng_before_fetch = rng.capture(rng.generators_of(source))
-        self._supply.open(source, front, self._resumed)
+        self.runtime.open(source, front, self._resumed)
 
     def _peek(self) -> Fetched | None:
-        if not (self._supply.has_read_ahead or self._rng_before_fetch or self._untrained):
+        if not (self.runtime.queue.has_read_ahead or self._rng_before_fetch or self._untrained):
             # A fetch may draw too. Until its batch is handed over, a save must not show that.
-            self._rng_before_fetch = rng.capture(rng.generators_of(self._supply.source))
+            self._rng_before_fetch = rng.capture(rng.generators_of(self.runtime.source))
         try:
-            return self._supply.peek()
+            return self.runtime.peek()
         except Exception:
-            if self._supply.has_failed and self.crew.is_live:
+            if self.runtime.queue.has_failed and self.runtime.is_live:
                 self.runner.source_failed(Boundary(self.position.step, self.position.epoch))
             raise
 
@@ -311,7 +329,7 @@ class Controller(Shared):
 
     def _end_pass(self) -> bool:
         """Whether the loop is over: a hook that restores sends it back instead."""
-        self._supply.close(at_end=True)
+        self.runtime.close(at_end=True)
         if self.position.phase is Phase.ENDED and not self._untrained:
             self._resumed = self._rng_before_fetch = None  # Its boundary has fired already.
             self._is_resuming = False
@@ -365,4 +383,4 @@ class Controller(Shared):
 
     def _move_to(self, position: Position) -> None:
         self.position = position
-        self.crew.board.step = position.step
+        self.runtime.set_step(position.step)

@@ -1,13 +1,23 @@
-"""What runs between steps."""
+"""What runs between steps, with one outcome on all ranks."""
 
 from __future__ import annotations
 
+import logging
+import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
-if TYPE_CHECKING:
-    from torchdelta.pipeline.stage import Stage
+from torchdelta import interrupts
+from torchdelta.config import CONFIG
+from torchdelta.errors import Preempted, RankError, describe
+from torchdelta.pipeline.runtime import StageRuntime
+
+logger = logging.getLogger("torchdelta")
+
+BEFORE_HOOKS = ""
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,10 @@ class Hook(ABC):
     catches_up = False
     """Whether a run that resumes from an epoch's end offers it that boundary, even if it had it."""
 
-    def attach(self, stage: Stage) -> None:  # noqa: B027
+    # If so, a call begins and ends with an exchange, and needs none of ours.
+    _is_collective = False
+
+    def attach(self, stage: Any) -> None:  # noqa: B027
         """Called once, when the stage is built."""
 
     def due(self, boundary: Boundary) -> bool:
@@ -75,3 +88,122 @@ def named_hooks(hooks: Any) -> dict[str, Hook]:
         name = f"{name}#{len(named)}" if name in named else name
         named[name] = hook if isinstance(hook, Hook) else _Adapted(hook)
     return named
+
+
+@dataclass
+class HookProgress:
+    """How far one boundary has got through the hooks. A checkpoint stores it, for a resume.
+
+    `last` names the hook that had the boundary last. It is BEFORE_HOOKS until the first has, and
+    None once all have. `votes` says whether each hook is due, once the ranks have agreed on that.
+    """
+
+    last: str | None = BEFORE_HOOKS
+    votes: dict[str, bool] = field(default_factory=dict)
+
+
+class HookRunner:
+    """Takes a boundary through the hooks. Putting another `progress` in place ends that one."""
+
+    def __init__(self, hooks: dict[str, Hook], runtime: StageRuntime) -> None:
+        self.hooks = hooks
+        self.seconds = dict.fromkeys(hooks, 0.0)
+        self.running = False
+        self.progress = HookProgress(None)
+        self._runtime, self._coordinator = runtime, runtime.coordinator
+        self._patience = min(runtime.coordinator.timeout, CONFIG.hook_patience)
+        self._closed = False
+
+    def go_back_to(self, progress: HookProgress) -> None:
+        """For a restore. A hook that makes it would only see the same cause, and restore again."""
+        if self.running and self.progress.last:
+            progress.votes[self.progress.last] = False
+        self.progress = progress
+
+    def fire(self, boundary: Boundary, *, catching_up: bool = False) -> None:
+        """Runs the hooks that have not had the boundary. If one raises, those after it remain."""
+        progress, preempted, names = self.progress, None, [BEFORE_HOOKS, *self.hooks]
+        later = names[names.index(progress.last) + 1 :] if progress.last in names else []
+        again = [name for name, hook in self.hooks.items() if catching_up and hook.catches_up]
+        offered = [name for name in self.hooks if name in later or name in again]
+        with self._running(boundary) if offered else nullcontext():
+            for name in self._vote(offered, again, boundary):
+                interrupts.check()
+                progress.last = name if name in later else progress.last
+                hook = self.hooks[name]
+                block = self._runtime.together(
+                    f"hook {name}", self._patience, confirm=not hook._is_collective
+                )
+                with self._timed(name), block:
+                    try:
+                        with interrupts.allowed():
+                            hook(boundary)
+                    except Preempted as stop:
+                        preempted = stop  # The later hooks still get this boundary.
+                if self.progress is not progress:
+                    break
+        progress.last = None
+        if preempted:
+            raise preempted
+
+    def source_failed(self, boundary: Boundary) -> None:
+        with self._running(boundary), interrupts.allowed():
+            for hook in self.hooks.values():
+                hook.source_failed(boundary)
+
+    def close(self, *, quietly: bool) -> None:
+        """Closes every hook, once, and then raises the first error unless told to log it."""
+        closing, self._closed = {} if self._closed else self.hooks, True
+        first: Exception | None = None
+        for name, hook in closing.items():
+            try:
+                hook.close()
+            except Exception as error:
+                if quietly or first:
+                    logger.error("Hook %s failed to close: %s", name, describe(error))
+                first = first or error
+        if first and not quietly:
+            raise first
+
+    def _vote(self, offered: list[str], again: list[str], boundary: Boundary) -> list[str]:
+        """The hooks that are due on any rank. The vote also shows that every rank is here.
+
+        A hook is asked once for each boundary, but for those that get it `again`.
+        """
+        progress, last = self.progress, self.progress.last
+        asked = {n: self.hooks[n] for n in offered if n in again or n not in progress.votes}
+        progress.last = None  # If the vote fails, the next loop must not raise the same.
+        try:
+            due = [
+                n for n in offered if (asked[n].due(boundary) if n in asked else progress.votes[n])
+            ]
+        except Exception:
+            with self._runtime.together("the hooks", self._patience):
+                raise
+        is_known = all(hook.predictable for hook in asked.values())
+        if not is_known or (due and not self.hooks[due[0]]._is_collective):
+            due = self._runtime.exchange("the hooks", due, lambda all: list(set().union(*all)))
+        progress.last, progress.votes = last, {name: name in due for name in offered}
+        return [name for name in offered if name in due]
+
+    @contextmanager
+    def _running(self, boundary: Boundary) -> Iterator[None]:
+        self.running = True
+        try:
+            with self._coordinator.clock.busy():
+                yield
+        except Exception as error:
+            if not (isinstance(error, RankError | Preempted) or self._runtime.is_live):
+                self._runtime.stop(error, boundary.step)  # The one way left to tell the others.
+            raise
+        finally:
+            self.running = False
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        """Time spent waiting for other ranks is left out, or all would look equally slow."""
+        began = time.monotonic() - self._coordinator.wait_seconds
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.monotonic() - self._coordinator.wait_seconds - began

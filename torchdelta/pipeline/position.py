@@ -21,7 +21,7 @@ class Phase(Enum):
     ENDED = "ended"  # Its end is agreed, but the loop has not yet been told.
 
 
-class Bookmark(NamedTuple):
+class SourceState(NamedTuple):
     """How to get a source back to just after its `offset`th batch of a pass.
 
     The pass is opened under `start`, the RNG when it began. A `stateful` source then gets its
@@ -46,7 +46,7 @@ class Position:
     epoch: int = 0
     passes: int = 0
     phase: Phase = Phase.BEFORE
-    bookmark: Bookmark | None = None
+    source_state: SourceState | None = None
     seed: int | None = None
 
     def next_epoch(self) -> Position:
@@ -54,18 +54,27 @@ class Position:
 
     def epoch_restarted(self) -> Position:
         if self.phase is Phase.WITHIN:
-            return replace(self, phase=Phase.BEFORE, bookmark=None)
-        return replace(self, bookmark=None)
+            return replace(self, phase=Phase.BEFORE, source_state=None)
+        return replace(self, source_state=None)
 
     def with_generators(self, rng: RngState) -> Position:
         """For when the loop may have drawn from the source's generators since the last fetch."""
-        bookmark = self.bookmark and self.bookmark._replace(generators=tuple(rng["generators"]))
-        return replace(self, bookmark=bookmark)
+        generators = tuple(rng["generators"])
+        state = self.source_state and self.source_state._replace(generators=generators)
+        return replace(self, source_state=state)
 
     def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:
-        bookmark = self.bookmark and self.bookmark._asdict()
-        fields = {**vars(self), "phase": self.phase.value, "bookmark": bookmark}
-        return {"format": FORMAT, **fields, "world_size": world_size, "rng": rng}
+        return {
+            "format": FORMAT,
+            "step": self.step,
+            "epoch": self.epoch,
+            "passes": self.passes,
+            "phase": self.phase.value,
+            "bookmark": self.source_state and self.source_state._asdict(),
+            "seed": self.seed,
+            "world_size": world_size,
+            "rng": rng,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> tuple[Position, RngState, int]:
@@ -75,11 +84,11 @@ class Position:
                     f"this position has format {state['format']}, and this release reads up to "
                     f"{FORMAT}. Upgrade torchdelta."
                 )
-            bookmark = state["bookmark"] and Bookmark(**state["bookmark"])
+            source = state["bookmark"] and SourceState(**state["bookmark"])
             counts = state["step"], state["epoch"], state["passes"]
             if not all(type(n) is int and n >= 0 for n in (*counts, state["world_size"])):
                 raise ValueError("a count is not a whole number")
-            position = cls(*counts, Phase(state["phase"]), bookmark, state["seed"])
+            position = cls(*counts, Phase(state["phase"]), source, state["seed"])
             return position, state["rng"], state["world_size"]
         except (TypeError, ValueError, LookupError) as error:
             raise ValueError(f"This is not a `FullSync.state_dict()`: {error!r}.") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+logger = logging.getLogger("torchdelta")
+
 RngState = dict[str, Any]
 
 _ACCELERATORS = ("cuda", "xpu")
 _SAMPLING_PARTS = ("sampler", "batch_sampler", "dataset")
+_PROBES = 16  # Each costs some tens of microseconds.
 
 
 def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
@@ -97,6 +101,36 @@ def generators_of(source: Any) -> list[torch.Generator]:
         inner = [fields[name] for name in _SAMPLING_PARTS if name in fields]
         parts.extend(new for new in inner if not any(new is seen for seen in parts))
     return found
+
+
+class RaceProbe:
+    """Notices that a source draws from the global RNG, when the user has it fetched ahead.
+
+    While the trainer waits, any draw must be the source's.
+    """
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._left = _PROBES if enabled else 0
+
+    @property
+    def is_untried(self) -> bool:
+        return self._left == _PROBES
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if not self._left:
+            yield
+            return
+        self._left -= 1
+        before = global_digest()
+        yield
+        if global_digest() != before:
+            self._left = 0
+            logger.warning(
+                "The source draws from the global RNG while it is prefetched, which races with the "
+                "trainer's own draws, such as dropout. For runs that repeat exactly, leave "
+                "`prefetch` out, or give the source its own generator or workers."
+            )
 
 
 def _pack(words: Any) -> torch.Tensor:

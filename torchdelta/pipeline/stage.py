@@ -5,23 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from torchdelta import interrupts
-from torchdelta.arguments import timeout_seconds, whole_number
+from torchdelta.arguments import optional_group, timeout_seconds, whole_number
+from torchdelta.coordination.coordinator import DEFAULT_TIMEOUT, Coordinator
 from torchdelta.errors import TorchDeltaError
 from torchdelta.pipeline.controller import Controller
-from torchdelta.pipeline.crew import Crew
 from torchdelta.pipeline.hooks import Boundary, named_hooks
-from torchdelta.pipeline.stats import Stats
-from torchdelta.tracking import ModelDeltaTracker
+from torchdelta.tracking.base import ModelDeltaTracker
 
 S = TypeVar("S", bound="Stage")
 
-DEFAULT_TIMEOUT = 1800.0
+
+class Stats(TypedDict):
+    """Totals since the stage was built. The slow rank waits most for data and least for peers."""
+
+    rank: int
+    step: int
+    data_wait_seconds: float
+    peer_wait_seconds: float
+    paused_seconds: float
+    hook_seconds: dict[str, float]
+    dropped_batches: int
 
 
 class Stage:
@@ -49,10 +58,15 @@ class Stage:
         prefetch = None if prefetch is None else whole_number("prefetch", prefetch, low=0)
         timeout = timeout_seconds("timeout", timeout)
         pause_timeout = timeout_seconds("pause_timeout", pause_timeout)
-        crew, named = Crew(_checked_group(group), timeout, pause_timeout), named_hooks(hooks)
+        coordinator = Coordinator(
+            *(optional_group(group), "stage", timeout, pause_timeout),
+            exchange_timeout=2 * (timeout + pause_timeout),  # For when the rounds cannot time it.
+            is_supervised=True,
+        )
+        named = named_hooks(hooks)
         self.source = source
         self._controller = Controller(
-            crew, tracker, named, prefetch=prefetch, auto_boundary=auto_boundary
+            coordinator, tracker, named, prefetch=prefetch, auto_boundary=auto_boundary
         )
         for hook in named.values():
             hook.attach(self)
@@ -79,15 +93,15 @@ class Stage:
 
         Returns once no fetch is in flight, or raises SyncTimeoutError after `timeout`.
         """
-        self._controller.pauses.pause()
+        self._controller.runtime.pause()
 
     def resume(self) -> None:
         """Undoes `pause()`, however often it was called. From any thread; never blocks."""
-        self._controller.pauses.resume()
+        self._controller.runtime.resume()
 
     def paused(self) -> AbstractContextManager[None]:
         """A pause for the length of a `with` block. Blocks may nest, and `resume()` ends none."""
-        return self._controller.pauses.paused()
+        return self._controller.runtime.paused()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position and RNG, as a copy that counts the batch in hand as done."""
@@ -108,12 +122,21 @@ class Stage:
 
     def stats(self) -> Stats:
         """This rank's waits, hook times and dropped batches. From any thread; never blocks."""
-        return self._controller.stats()
+        runtime = self._controller.runtime
+        return Stats(
+            rank=runtime.coordinator.group.rank,
+            step=self.step,
+            data_wait_seconds=runtime.data_wait,
+            peer_wait_seconds=runtime.peer_wait + runtime.coordinator.wait_seconds,
+            paused_seconds=runtime.queue.paused_seconds,
+            hook_seconds=dict(self._controller.runner.seconds),
+            dropped_batches=runtime.dropped,
+        )
 
     def gather_stats(self) -> list[Stats]:
         """Every rank's `stats()`. Collective, on the training thread, before shutdown."""
         with interrupts.deferred():
-            return list(self._controller.crew.meeting("gather_stats()").agree(self.stats()))
+            return list(self._controller.runtime.exchange("gather_stats()", self.stats()))
 
     def shutdown(self) -> None:
         """Ends the helper threads, and closes the hooks, which wait for their last writes.
@@ -124,7 +147,7 @@ class Stage:
 
     def __enter__(self: S) -> S:
         self._controller.adopt_thread()
-        self._controller.crew.start()
+        self._controller.runtime.start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -153,19 +176,7 @@ class FullSync(Stage, IterDataPipe[Any]):
     def __iter__(self) -> Iterator[Any]:
         return self._controller.begin(self.source)
 
-    def is_replicable(self) -> bool:
-        """Keeps DataLoader2 from moving the stage into its workers."""
-        return False
-
 
 def controller_of(stage: Stage) -> Controller:
     """For this library's own hooks and adapters."""
     return stage._controller
-
-
-def _checked_group(group: Any) -> dist.ProcessGroup | None:
-    if group is None or isinstance(group, dist.ProcessGroup):
-        return group
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("This rank is not in `group`. Build the stage on the group's ranks only.")
-    raise TypeError(f"`group` must be a ProcessGroup, from `new_group`, not {group!r}.")

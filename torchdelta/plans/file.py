@@ -7,30 +7,35 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import xxhash
 
+from torchdelta.config import CONFIG
 from torchdelta.errors import PlanFileError
 from torchdelta.storage import json_text
 
 FORMAT = 1
-MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
 
 _JOB = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 NAME = re.compile(rf"({_JOB.pattern})-[0-9a-f]{{16}}\.json", re.ASCII)
-_FIELDS = {"format": int, "checksum": str, "job": str, "context": dict, "plan": object}
 
 
-@dataclass(frozen=True)
-class StoredPlan:
-    name: str
-    job: str
+class StoredPlan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The fields of a plan's file. `context` has the planner's inputs, and `plan` is any JSON."""
+
+    format: Annotated[int, msgspec.Meta(ge=FORMAT, le=FORMAT)]
+    checksum: str
+    job: Annotated[str, msgspec.Meta(pattern=rf"(?a)\A{_JOB.pattern}\Z")]
     context: dict[str, Any]
-    plan: Any
+    plan: dict[str, Any] | list[Any] | str | int | float | bool
+
+    @property
+    def name(self) -> str:
+        return name_for(self.job, self.context)
 
 
 def encode(job: str, plan: Any, context: Mapping[str, Any]) -> tuple[str, bytes]:
@@ -38,12 +43,12 @@ def encode(job: str, plan: Any, context: Mapping[str, Any]) -> tuple[str, bytes]
     if plan is None:
         raise TypeError("`plan` is None, which `load` returns for no plan. Give a JSON value.")
     job, context, plan = checked_job(job), plain_context(context), _plain(plan, "plan")
-    head = {"format": FORMAT, "checksum": _checksum(job, context, plan), "job": job}
-    content = _as_json({**head, "context": context, "plan": plan}) + b"\n"
-    if len(content) > MAX_BYTES:
+    stored = StoredPlan(FORMAT, _checksum(job, context, plan), job, context, plan)
+    content = _as_json(msgspec.structs.asdict(stored)) + b"\n"
+    if len(content) > CONFIG.plan_bytes:
         raise ValueError(
             f"the plan and its context take {len(content):,} bytes, and the limit is "
-            f"{MAX_BYTES:,}. Store a digest in place of any bulky input."
+            f"{CONFIG.plan_bytes:,}. Store a digest in place of any bulky input."
         )
     return name_for(job, context), content
 
@@ -51,25 +56,15 @@ def encode(job: str, plan: Any, context: Mapping[str, Any]) -> tuple[str, bytes]
 def parse(content: bytes, path: str) -> StoredPlan:
     """Raises ValueError on damage."""
     fields = json_text.parse(content, MAX_DEPTH)
-    if not isinstance(fields, dict) or type(fields.get("format")) is not int:
-        raise ValueError("it has no format version")
-    if fields["format"] > FORMAT:
+    number = fields.get("format") if isinstance(fields, dict) else None
+    if type(number) is int and number > FORMAT:
         raise PlanFileError(
-            f"{path} has format {fields['format']}, and this release reads {FORMAT}. "
-            "Upgrade torchdelta."
+            f"{path} has format {number}, and this release reads {FORMAT}. Upgrade torchdelta."
         )
-    if (
-        fields["format"] != FORMAT
-        or fields.keys() != _FIELDS.keys()
-        or not all(isinstance(fields[key], kind) for key, kind in _FIELDS.items())
-        or not _JOB.fullmatch(fields["job"])
-        or fields["plan"] is None
-    ):
-        raise ValueError("its fields are not those of a plan")
-    job, context, plan = fields["job"], fields["context"], fields["plan"]
-    if fields["checksum"] != _checksum(job, context, plan):
+    stored = msgspec.convert(fields, StoredPlan)
+    if stored.checksum != _checksum(stored.job, stored.context, stored.plan):
         raise ValueError("its checksum does not match")
-    return StoredPlan(name_for(job, context), job, context, plan)
+    return stored
 
 
 def checked_job(job: str) -> str:
@@ -104,7 +99,7 @@ def _plain(value: Any, path: str, depth: int = 1) -> Any:
     if not isinstance(value, Mapping):
         raise TypeError(
             f"{path} is a {type(value).__name__}, which is not JSON. Use dicts, lists, strings "
-            "and numbers; `torchdelta.torchrec.plan_to_json` converts a ShardingPlan."
+            "and numbers; `torchdelta.torchrec.plan` stores a ShardingPlan."
         )
     if odd := [key for key in value if not isinstance(key, str)]:
         raise TypeError(f"{path} has the key {odd[0]!r}. JSON needs strings as keys.")

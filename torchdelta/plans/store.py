@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torchdelta.config import CONFIG
 from torchdelta.errors import PlanFileError, PlanMismatchError, TorchDeltaError, describe
 from torchdelta.plans import file as plan_file
 from torchdelta.plans.differences import differences
@@ -65,7 +66,7 @@ class PlanStore:
         path = self._directory.path(name)
         with self._using(f"read {path}"):
             try:
-                stored = plan_file.parse(self._directory.read(name, plan_file.MAX_BYTES), path)
+                stored = plan_file.parse(self._directory.read(name, CONFIG.plan_bytes), path)
             except ValueError as error:
                 raise PlanFileError(
                     f"{path} is damaged: {error}. Delete it to plan again."

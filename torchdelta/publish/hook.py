@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from torchdelta import interrupts
-from torchdelta.pipeline import Boundary
-from torchdelta.publish.recorder import PublishRecorder
-from torchdelta.snapshot.hook import VersionHook
+from torchdelta.checkpoint.base import VersionHook
+from torchdelta.pipeline.hooks import Boundary
+from torchdelta.snapshot.local_plan import PUBLICATION
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.tensors import dtype_name
-from torchdelta.tracking import ModelDeltaTracker
+from torchdelta.tracking.base import ModelDeltaTracker
 
 
 class DeltaPublish(VersionHook):
@@ -30,6 +30,8 @@ class DeltaPublish(VersionHook):
         dtype: "float16", "bfloat16" or row-wise "int8", for table rows. None loses nothing.
         keep: How many of the newest versions stay readable; None for all.
         storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
+        group: With no stage, the ranks that publish together; by default all.
+        timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
     """
 
     catches_up = True
@@ -43,17 +45,20 @@ class DeltaPublish(VersionHook):
         dtype: str | torch.dtype | None = None,
         keep: int | None = None,
         storage_options: StorageOptions = None,
+        group: dist.ProcessGroup | None = None,
+        timeout: float | timedelta | None = None,
     ) -> None:
         codec: Any = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
         if codec not in (None, *CODECS):
             raise ValueError(f"`dtype` must be None or one of {list(CODECS)}, not {dtype!r}.")
-        recorder = partial(PublishRecorder, codec=codec)
         super().__init__(
-            path, tracker, recorder, every=every, keep=keep, storage_options=storage_options
+            *(path, tracker, replace(PUBLICATION, codec=codec)),
+            every=every,
+            keep=keep,
+            storage_options=storage_options,
+            group=group,
+            timeout=timeout,
         )
-
-    def __call__(self, boundary: Boundary) -> None:
-        self._publish(boundary.step)
 
     def publish(self, step: int | None = None) -> None:
         """Publishes now, and writes behind training.
@@ -62,9 +67,15 @@ class DeltaPublish(VersionHook):
         stage, `step` names the version, and is by default one more than the last.
         Raises CheckpointError on all ranks if the write before it failed.
         """
-        self._publish(step)
+        self._write("publishing", self._checked_step(step))
 
-    def _publish(self, step: int | None) -> None:
-        with interrupts.deferred(), self._together("publishing") as meeting:
-            self._settle()
-            self._capture(meeting, self._step_for(step), {})
+    def maybe_publish(self, step: int) -> bool:
+        """Does what a stage's boundary would, for a loop that has none. Returns whether it did.
+
+        Call it on all ranks after each step, on the training thread. Raises CheckpointError on all
+        of them if the write before it failed.
+        """
+        return self._maybe_write(step)
+
+    def _at_boundary(self, boundary: Boundary) -> bool:
+        return self._write("publishing", boundary.step)

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torchdelta.config import CONFIG
 from torchdelta.errors import CheckpointError
 
 _FIRST_PATIENCE = 0.05
-_DEADLINE = 60.0
 
 
 class RWLock:
@@ -50,7 +50,7 @@ class RWLock:
                 self._open()
 
     def _await_readers(self) -> None:
-        patience, end = _FIRST_PATIENCE, time.monotonic() + _DEADLINE
+        patience, end = _FIRST_PATIENCE, time.monotonic() + CONFIG.reader_seconds
         while time.monotonic() < end:
             self._is_shut = True
             if self._changed.wait_for(lambda: not self._blocks, patience):
@@ -60,7 +60,8 @@ class RWLock:
             self._await_end_of(set(self._blocks), end)
             patience *= 2  # They may all be slow.
         raise CheckpointError(
-            f"a `read()` block has kept an update waiting for {_DEADLINE:g} s. Keep them short."
+            f"a `read()` block has kept an update waiting for {CONFIG.reader_seconds:g} s. Keep "
+            "them short."
         )
 
     def _await_end_of(self, blocks: set[object], end: float) -> None:

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from torchdelta import interrupts
 from torchdelta.arguments import is_number, timeout_seconds
-from torchdelta.errors import CheckpointError, Damaged, Misfit, TorchDeltaError, Unusable, describe
+from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.rwlock import RWLock
 from torchdelta.snapshot.loading import ModelLoad
 from torchdelta.snapshot.modules import BuiltBuffers
@@ -24,7 +24,7 @@ from torchdelta.snapshot.state import flat_state
 from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
-from torchdelta.storage.log import SearchedLog, VersionLog
+from torchdelta.storage.log import SearchedLog, VersionLog, first_usable
 from torchdelta.storage.manifest import Manifest, is_of_model
 
 logger = logging.getLogger("torchdelta")
@@ -76,8 +76,8 @@ class Subscriber:
         for number in self._unserved(served, newest):
             with suppress(Unusable):
                 manifest = self._log.manifest(number)
-                if served and served.key == manifest.key:  # Only compacted.
-                    return 0.0
+                if served and served.key == manifest.key:
+                    return 0.0  # It was only written again, as by a copy of the log.
                 return max(time.time() - manifest.created, 1e-3)  # Clocks differ.
         return time.time() - served.created if served else float("inf")
 
@@ -212,21 +212,18 @@ class Subscriber:
         if newest is None or self._is_current(newest):
             return
         log = SearchedLog(self._log)
-        try:
-            return self._apply(log, newest)
-        except Damaged as error:
-            trouble = error
+        served, damage = first_usable(self._candidates(log, newest), partial(self._apply, log))
+        if damage and (served is None or served < newest):
+            raise damage
+
+    def _candidates(self, log: VersionLog, newest: int) -> Iterator[int]:
+        yield newest
         for number in log.newest_first():  # Retention may have raced us, so this looks afresh.
             if self._served and number <= self._served.number <= newest:
-                break
-            with suppress(Unusable):
-                self._apply(log, number)
-                if number >= newest:
-                    return
-                break
-        raise trouble
+                return
+            yield number
 
-    def _apply(self, log: VersionLog, number: int) -> None:
+    def _apply(self, log: VersionLog, number: int) -> int:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
             chain = self._read(log, manifest)
@@ -250,6 +247,7 @@ class Subscriber:
                     raise
                 self._served, self._is_torn = manifest, False
         self._seen = seen
+        return number
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:

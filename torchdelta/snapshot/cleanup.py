@@ -7,41 +7,41 @@ import threading
 from contextlib import suppress
 
 from torchdelta import interrupts
+from torchdelta.config import CONFIG
 from torchdelta.errors import describe
 from torchdelta.storage.finite import way_back
-from torchdelta.storage.log import COMPACT, VersionLog
+from torchdelta.storage.log import COMPACT, VersionLog, has_label
 from torchdelta.storage.manifest import MODEL, Manifest
-from torchdelta.storage.retention import Foothold, Retention, has_label
+from torchdelta.storage.retention import Retention
 
 logger = logging.getLogger("torchdelta")
-
-_MOST_BEHIND = 16  # Commits. Then the writer waits, or a slow store would fill up.
 
 
 class Cleanup:
     """One pass serves all the commits that came while the last was running.
 
-    Later commits need nothing that a pass deletes, since they build on its foothold.
+    Later commits need nothing that a pass deletes, since they build on the last that it knew.
     """
 
-    def __init__(self, log: VersionLog, writer: str, keep: int | None) -> None:
-        self._log, self._writer, self._keep = log, writer, keep
+    def __init__(self, log: VersionLog, token: str, keep: int | None) -> None:
+        self._log, self._token, self._keep = log, token, keep
         self._retention, self._changed = Retention(log), threading.Condition()
-        self._commits: list[tuple[Foothold, Manifest]] = []
+        self._commits: list[tuple[Manifest, int | None]] = []
         self._is_running = self._has_named_step = False
         self._non_finite = frozenset[str]()
         self._thread: threading.Thread | None = None
 
-    def after(self, foothold: Foothold, committed: Manifest, timeout: float) -> None:
+    def after(self, committed: Manifest, copying: int | None, timeout: float) -> None:
+        """`copying` is the version after which a copy for a new base began, if one is under way."""
         with self._changed:
-            self._commits.append((foothold, committed))
+            self._commits.append((committed, copying))
             if not self._is_running:
                 thread = threading.Thread(target=self._run, name="torchdelta-cleanup", daemon=False)
                 with suppress(RuntimeError):  # No thread starts while the interpreter exits.
                     thread.start()
                     self._thread, self._is_running = thread, True
             else:
-                self._changed.wait_for(lambda: len(self._commits) < _MOST_BEHIND, timeout)
+                self._changed.wait_for(lambda: len(self._commits) < CONFIG.cleanup_backlog, timeout)
 
     def finish(self, timeout: float) -> bool:
         """Whether it did in time."""
@@ -56,24 +56,25 @@ class Cleanup:
             except Exception as error:
                 logger.warning("Old files in %s were not deleted: %s", self._log, describe(error))
 
-    def _take(self) -> list[tuple[Foothold, Manifest]]:
+    def _take(self) -> list[tuple[Manifest, int | None]]:
         with self._changed:
             commits, self._commits = self._commits, []
             self._is_running = bool(commits)
             self._changed.notify_all()
         return commits
 
-    def _clean_up(self, commits: list[tuple[Foothold, Manifest]]) -> None:
-        for _, manifest in commits:
+    def _clean_up(self, commits: list[tuple[Manifest, int | None]]) -> None:
+        for manifest, _ in commits:
             number, id = manifest.key
             # What a crashed writer left under this number can no longer be committed.
             others = (path for path in self._log.our_files(number) if id not in path)
             self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
             self._watch_divergence(manifest)
         if self._keep is not None:
-            garbage = self._retention.find(self._keep, writer=commits[-1][0])
+            head, copying = commits[-1]
+            garbage = self._retention.find(self._keep, head=head.number, copying=copying)
             if garbage.files:
-                self._log.check_claim(self._writer)  # Another may have gone back to one of them.
+                self._log.check_token(self._token)  # Another may have gone back to one of them.
             self._retention.delete(garbage)
 
     def _watch_divergence(self, manifest: Manifest) -> None:

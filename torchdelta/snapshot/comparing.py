@@ -8,41 +8,59 @@ from collections.abc import Mapping
 import numpy as np
 
 from torchdelta.arrays import Ints, sorted_unique
-from torchdelta.comm import Team
+from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.rendezvous import Group
 from torchdelta.errors import CheckpointError
-from torchdelta.pipeline.meeting import Meeting
-from torchdelta.snapshot.dirty_rows import dirty_on_any_rank
+from torchdelta.snapshot.replicas import Rows, dirty_on_any_rank
 from torchdelta.snapshot.state import TensorEntry
 from torchdelta.storage.blocks import read_block, row_blocks
 from torchdelta.storage.chain import Chain
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.tensors import Shard, Spec
 from torchdelta.tracking.bits import differing_rows
 
 logger = logging.getLogger("torchdelta")
 
 
 def rows_unlike(
-    meeting: Meeting, chain: Chain, entries: Mapping[str, TensorEntry]
-) -> dict[str, Ints]:
-    """The rows that would be stored otherwise than in `chain`; nothing if a rank cannot read it."""
+    coordinator: Coordinator, log: VersionLog, number: int, entries: Mapping[str, TensorEntry]
+) -> Rows | None:
+    """The rows that would be stored otherwise than in that version. Collective.
+
+    Each rank compares a share of them. None means that some rank could not read its share.
+    """
+    shares = {name: _share_of(entry, coordinator.group) for name, entry in entries.items()}
+    own: Rows | None
     try:
-        own = {name: _compare(chain, name, entry, meeting.team) for name, entry in entries.items()}
+        chain = Chain(log, log.manifest(number), pinned=False, checked=False)
+        # All other tensors are read through too: a chain with damage is none to build on.
+        chain.check(shares)
+        own = {name: _compare(chain, name, shards) for name, shards in shares.items()}
     except CheckpointError as error:
-        logger.warning("%s The tables are written whole.", error)
-        own = {}
-    found = dirty_on_any_rank(meeting, own)
+        logger.warning("%s Publishing starts again from a base.", error)
+        own = None
+    if not coordinator.exchange(own is not None, all):
+        return None
+    assert own is not None
+    everywhere = dirty_on_any_rank(coordinator, own)
     by_table: dict[tuple[str, ...], list[Ints]] = {}  # A table's tensors share one list of ids.
-    for name, ids in found.items():
+    for name, ids in everywhere.items():
         by_table.setdefault(entries[name].tables, []).append(ids)
-    return {name: sorted_unique(by_table[entries[name].tables]) for name in found}
+    return {name: sorted_unique(by_table[entries[name].tables]) for name in everywhere}
 
 
-def _compare(chain: Chain, name: str, entry: TensorEntry, team: Team) -> Ints:
+def _share_of(entry: TensorEntry, group: Group) -> list[Shard]:
+    if not entry.replicated:
+        return list(entry.shards)
+    ((tensor, corner),) = entry.shards
+    first, stop = (len(tensor) * index // group.size for index in (group.index, group.index + 1))
+    return [Shard(tensor[first:stop], (first, *corner[1:]))]
+
+
+def _compare(chain: Chain, name: str, shards: list[Shard]) -> Ints:
     codec, found = chain.manifest.codec(name), []
-    index, size = (team.index, team.size) if entry.replicated else (0, 1)
-    for tensor, corner in entry.shards:
-        stretch = len(tensor) * index // size, len(tensor) * (index + 1) // size
-        for start, stop in row_blocks(Spec.of(tensor), *stretch):
+    for tensor, corner in shards:
+        for start, stop in row_blocks(Spec.of(tensor)):
             live = codec.decode(codec.encode(tensor[start:stop].cpu()), tensor.dtype)
             _, stored = read_block(chain, name, corner[0] + start, corner[0] + stop)
             for dim in range(1, tensor.dim()):

@@ -9,107 +9,151 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from torchdelta.comm import Team
-from torchdelta.errors import describe
-from torchdelta.snapshot.contents import Contents
-from torchdelta.snapshot.drafts import WriteRequest
-from torchdelta.snapshot.growth import Growth
+from msgspec.structs import replace
+
+from torchdelta.errors import CheckpointError, describe
+from torchdelta.snapshot.partition import SavePlan, WriteItem, split_into_files
+from torchdelta.snapshot.planner import DONE, FAILED, RUNNING, Growth
+from torchdelta.snapshot.staging import WriteRequest, gather, gather_records
 from torchdelta.storage.blocks import merged_block, row_blocks
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import COPY, VersionLog
-from torchdelta.storage.manifest import File
+from torchdelta.storage.manifest import File, Manifest, Part
 from torchdelta.storage.tensors import Shard, Spec, blank
-
-if TYPE_CHECKING:
-    from torchdelta.snapshot.writer import Write
 
 logger = logging.getLogger("torchdelta")
 
-FAILED, RUNNING, DONE = range(3)  # The least of all ranks' is the state of the whole.
-
 
 class Rebase:
-    """This rank's share of a copy. It starts once `after` is committed, and goes in its folder.
+    """This rank's share of a copy. It begins once version `start` is committed, in its folder.
 
-    The copy is no version by itself: see `storage.read_plan.foundation_for`.
+    The copy is no version by itself. The first that is captured after all ranks have ended theirs
+    names it, beneath the deltas that were written meanwhile, and so becomes a base.
     """
 
     def __init__(
         self,
         log: VersionLog,
-        after: Write,
-        contents: Contents,
-        team: Team,
+        start: Manifest,
+        plan: SavePlan,
+        rank: int,
         growth: Growth,
         *,
         is_from_log: bool,
     ) -> None:
-        self.state, self.growth_at_start, self.is_from_log = RUNNING, growth, is_from_log
-        rows = _merged(log, after, team) if is_from_log else contents.copy_patched(COPY)
-        drafts = itertools.chain(rows, contents.copy_keyed(COPY))
-        self._after = after
-        self.files: list[File] = []
-        self._log, self._rank = log, team.index
-        self._cancelled = False
-        self._thread = threading.Thread(
-            target=self._run, args=(drafts,), name="torchdelta-rebase", daemon=False
-        )
+        self.start, self.state = start.number, RUNNING
+        self.growth_at_start, self.is_from_log = growth, is_from_log
+        self._log, self._manifest, self._rank = log, start, rank
+        self._copy: list[File] = []
+        # For each version since: this rank's files, and the tensors that it has whole.
+        self._versions: list[tuple[Sequence[File], frozenset[str]]] = []
+        self._has_outcome, self._is_cancelled = threading.Event(), False
+        if is_from_log:
+            rows = _merged(log, start, plan.patched)
+        else:
+            files = enumerate(split_into_files(plan.patched))
+            rows = (gather(f"{COPY}{number}", items, None) for number, items in files)
+        keyed = [
+            gather_records(f"{COPY}_keyed{index}", name, entry, None)
+            for index, (name, entry, ids) in enumerate(plan.keyed)
+            if ids is not None
+        ]
+        self._requests: Iterator[WriteRequest] = itertools.chain(rows, *keyed)
+        self._thread = threading.Thread(target=self._run, name="torchdelta-rebase", daemon=False)
         self._thread.start()
 
-    @property
-    def start(self) -> int:
-        return self._after.manifest.number
+    def after_write(self, manifest: Manifest, files: Sequence[File] | None) -> None:
+        """Learns of this rank's files in each version from `start` on. None says that it failed."""
+        if files is not None:
+            self._versions.append((files, manifest.whole))
+        self._has_outcome.set()
+
+    def write_base(self, manifest: Manifest) -> tuple[Part, list[File]] | None:
+        """Stores this rank's part of the files that make `manifest` a base, unless one is lost."""
+        files = self._base_files(manifest)
+        try:
+            if lost := [file.path for file in files if not self._log.directory.exists(file.path)]:
+                raise CheckpointError(f"{lost[0]} was deleted.")
+            part = self._log.write_part(
+                manifest, manifest.id, self._rank, "base", files, is_base=True
+            )
+        except CheckpointError as error:
+            logger.warning("A new base for %s failed, and is retried: %s", self._log, error)
+            return None
+        return part, files
 
     def cancel(self, timeout: float) -> None:
         """Stops after the file in hand, and deletes what no manifest can name."""
-        self._cancelled = True
+        self._is_cancelled = True
+        self._has_outcome.set()
         self._thread.join(timeout)
         if not self._thread.is_alive():
             self._discard()
 
-    def _run(self, drafts: Iterator[WriteRequest]) -> None:
-        after = self._after
+    def _base_files(self, manifest: Manifest) -> list[File]:
+        """The copy, and on top of it every patch since, for tensors not written whole meanwhile."""
+        unfinished, newest_first = manifest.tensors.keys() - manifest.whole, []
+
+        def lay(files: Sequence[File], names: set[str], *, inherited: bool) -> None:
+            for file in reversed(files):
+                if chunks := tuple(chunk for chunk in file.chunks if chunk.tensor in names):
+                    newest_first.append(replace(file, chunks=chunks, inherited=inherited))
+
+        for age, (files, whole) in reversed(list(enumerate(self._versions))):
+            # The copy has the patches of `start` already.
+            lay(files, unfinished if age else unfinished & whole, inherited=True)
+            unfinished = unfinished - whole
+        lay(self._copy, unfinished, inherited=False)
+        return newest_first[::-1]
+
+    def _run(self) -> None:
         try:
-            after.finished.wait()
+            self._has_outcome.wait()
             # At the interpreter's exit the main thread has ended, and waits for this one.
-            while not (after.error or self._cancelled) and threading.main_thread().is_alive():
-                if (draft := next(drafts, None)) is None:
+            while self._versions and not self._is_cancelled and threading.main_thread().is_alive():
+                if (request := next(self._requests, None)) is None:
                     self.state = DONE
                     return
                 # Rows that are torn, or not finite for a moment, are patched by a later version.
-                file = draft.write(self._log, after.manifest, self._rank, only_finite=False)
-                self.files.append(file)
+                file = request.write(self._log, self._manifest, self._rank, only_finite=False)
+                self._copy.append(file)
         except Exception as error:
             logger.warning(
                 "A new base for %s failed, and is retried: %s", self._log, describe(error)
             )
+        finally:
+            self._requests = iter(())
         self._discard()
         self.state = FAILED
 
     def _discard(self) -> None:
         with suppress(Exception):  # `gc` finds what is left.
-            own = f"/{self._after.manifest.id}-rank{self._rank}-{COPY}"
+            own = f"/{self._manifest.id}-rank{self._rank}-{COPY}"
             self._log.remove(self.start, [p for p in self._log.our_files(self.start) if own in p])
 
 
-def _merged(log: VersionLog, after: Write, team: Team) -> Iterator[WriteRequest]:
-    """This rank's share of the tensors that `after` patches, put together from its chain."""
-    manifest = log.manifest(after.manifest.number)
-    patched = manifest.tensors.keys() - manifest.whole - manifest.keyed
-    chain = Chain(log, manifest, wanted=patched.__contains__, pinned=False, checked=False)
-    blocks = [(name, *rows) for name in sorted(patched) for rows in row_blocks(chain.specs[name])]
-    first, last = (len(blocks) * index // team.size for index in (team.index, team.index + 1))
-    own = blocks[first:last]
-    places: dict[str, list[Shard]] = {}
-    for name, start, stop in own:
-        dtype, (_, *rest) = chain.specs[name]
-        block = blank(Spec(dtype, (stop - start, *rest)), "meta")
-        places.setdefault(name, []).append(Shard(block, (start, *[0] * len(rest))))
-    chain.check(lambda piece: any(map(piece.may_touch, places.get(piece.tensor, ()))))
-    layers = (layer for block in own for layer in merged_block(chain, *block))
-    for number, layer in enumerate(layers):
-        yield WriteRequest(f"{COPY}{number}", layer.entries(), (layer.piece,), is_encoded=True)
+def _merged(log: VersionLog, start: Manifest, items: Sequence[WriteItem]) -> Iterator[WriteRequest]:
+    """The rows of those items, put together from the chain of `start`, as they are stored."""
+    blocks: dict[str, list[Shard]] = {}
+    for item in items:
+        for name, (_, (first_row, *columns)) in item.shards.items():
+            dtype, (_, *rest) = start.specs[name]
+            rows = int(first_row) + item.start, int(first_row) + item.stop
+            # Whole rows, by the rank that has their first column.
+            for first, stop in () if any(columns) else row_blocks(start.specs[name], *rows):
+                block = blank(Spec(dtype, (stop - first, *rest)), "meta")
+                blocks.setdefault(name, []).append(Shard(block, (first, *[0] * len(rest))))
+    manifest = log.manifest(start.number)
+    chain = Chain(log, manifest, wanted=blocks.__contains__, pinned=False, checked=False)
+    chain.check(blocks)
+    chunks = (
+        chunk
+        for name, shards in blocks.items()
+        for block, corner in shards
+        for chunk in merged_block(chain, name, corner[0], corner[0] + len(block))
+    )
+    for number, chunk in enumerate(chunks):
+        yield WriteRequest(f"{COPY}{number}", chunk.entries(), (chunk.metadata,), is_encoded=True)

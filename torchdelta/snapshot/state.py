@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdelta.snapshot.modules import live_state_dict
+from torchdelta.storage import tagged
 from torchdelta.storage.blocks import row_blocks
 from torchdelta.storage.finite import is_finite
 from torchdelta.storage.manifest import MODEL
-from torchdelta.storage.tensors import Shard, Spec, blank, is_storable
+from torchdelta.storage.tensors import DTYPES, Shard, Spec, blank, dtype_name, is_storable
 from torchdelta.tables.base import RecordTable, RowTable, SlotTable
 from torchdelta.tables.layout import is_distributed, is_dtensor, placement_of
 from torchdelta.tables.optimizers import (
@@ -121,6 +123,16 @@ class FlatState:
         account_for([entry.handle, *(shard.tensor for shard in entry.shards)])
         return entry
 
+    def encoded_rules(self) -> dict[str, str]:
+        """`rules` as text, to send to the other ranks. Their only tensors are single numbers."""
+
+        def inline(tensor: torch.Tensor) -> str:
+            return json.dumps([dtype_name(tensor.dtype), tensor.tolist()])
+
+        return {
+            key: json.dumps(tagged.encode(rule, inline, key)) for key, rule in self.rules.items()
+        }
+
     def loading(self) -> AbstractContextManager[None]:
         """A block in which the model's `load_state_dict` can do without the `direct` keys."""
         return nullcontext()
@@ -221,3 +233,11 @@ class FlatState:
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
         self.entries[name] = TensorEntry.of(tensor, tables)
         return self.entries[name].handle
+
+
+def decode_rules(encoded: Mapping[str, str]) -> dict[str, Any]:
+    def rebuild(text: str) -> torch.Tensor:
+        dtype, values = json.loads(text)
+        return torch.tensor(values, dtype=DTYPES[dtype], device="cpu")
+
+    return {key: tagged.decode(json.loads(text), rebuild) for key, text in encoded.items()}

@@ -1,226 +1,260 @@
-"""Writing one version behind training, and committing it once every rank's files are durable."""
+"""Writing a version behind training, and committing it once every rank's files are durable."""
 
 from __future__ import annotations
 
-import logging
-import secrets
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
+from msgspec.structs import replace
+
 from torchdelta import interrupts
-from torchdelta.comm import Channel, Decide
-from torchdelta.errors import CheckpointError, PeerFailedError, describe, name_ranks
+from torchdelta.coordination.transport import Channel
+from torchdelta.errors import CheckpointError, PeerFailedError, as_text, describe, name_ranks
 from torchdelta.snapshot.cleanup import Cleanup
-from torchdelta.snapshot.drafts import WriteRequest
 from torchdelta.snapshot.rebase import Rebase
-from torchdelta.storage.cover import not_covered
-from torchdelta.storage.log import VersionLog, readable
-from torchdelta.storage.manifest import File, Manifest
+from torchdelta.snapshot.staging import Staged
+from torchdelta.storage import cover
+from torchdelta.storage.log import VersionLog
+from torchdelta.storage.manifest import File, Manifest, Part, TensorMetadata, count_rows
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
-from torchdelta.storage.read_plan import foundation_for
-from torchdelta.storage.retention import Foothold
-
-logger = logging.getLogger("torchdelta")
 
 
-@dataclass(frozen=True)
-class Destination:
-    """What all the writes of one hook have in common."""
+class RankResult(NamedTuple):
+    """What a rank tells the leader of its write. The lists go by its own `tensors`."""
 
-    log: VersionLog
-    writer: str
-    keep: int | None
-    only_finite: bool
-    cleanup: Cleanup
-
-
-class _Outcome(NamedTuple):
-    trouble: str | None
-    is_rebased: bool
-    is_orphan: bool
-    non_finite: list[str]
+    trouble: str | None = None
+    is_abandoned: bool = False  # Its trainer has had the cause, and has told the others.
+    tensors: bytes = b""  # As MessagePack, so that the leader decodes those that are alike once.
+    part: Part | None = None
+    base_part: Part | None = None
+    rows: Sequence[int] = ()
+    measures: Sequence[int] = ()  # Of its blocks of each tensor, to check that they tile it.
+    non_finite: Sequence[str] = ()
 
 
-class Write:
-    """A version in flight, on a thread and a channel of its own. It ends alike on all ranks.
+class Outcome(NamedTuple):
+    """How a write ended, alike on all ranks."""
 
-    `manifest` has this rank's tensors, no id, no files, and the lowest number that may be free.
-    If `rebase` `is_copied`, the version becomes a base, and `is_rebased` says that it did.
-    It `is_abandoned` if an interrupt spoiled it, and then its failure is no news to the user.
+    trouble: str | None = None
+    is_abandoned: bool = False
+    is_orphan: bool = False  # The version that it built on is gone.
+    may_exist: bool = False  # The commit itself failed, and may have landed all the same.
+    is_rebased: bool = False
+    non_finite: Sequence[str] = ()
+
+
+class Writer:
+    """Writes one version at a time, on a thread and a channel of its own.
+
+    Each rank writes its files and then its manifest of them. In one exchange, the leader gets their
+    names, commits the root, and tells all ranks the Outcome.
     """
 
-    def __init__(
+    def __init__(self, log: VersionLog, token: str, keep: int | None, *, only_finite: bool) -> None:
+        self.cleanup = Cleanup(log, token, keep)
+        self._log, self._token, self._only_finite = log, token, only_finite
+        self._thread: threading.Thread | None = None
+        self._result: tuple[Outcome, BaseException | None] = Outcome(), None
+
+    def submit(
         self,
-        to: Destination,
         channel: Channel,
         manifest: Manifest,
-        drafts: Iterable[WriteRequest],
+        staged: Staged,
         rebase: Rebase | None,
         timeout: float,
         *,
-        is_copied: bool,
+        ends_rebase: bool = False,
     ) -> None:
-        self.manifest, self.finished = manifest, threading.Event()
-        self.error: BaseException | None = None
-        self.is_rebased = self.is_orphan = self.is_abandoned = False
-        self._to, self._log, self._channel = to, to.log, channel
-        self._drafts, self._rebase, self._timeout = iter(drafts), rebase, timeout
-        self._copy = tuple(rebase.files) if rebase and is_copied else None
-        self._spoiled = False
+        """Starts to write. `manifest` has this rank's tensors, and no parts yet."""
+        work = partial(self._run, channel, manifest, staged, rebase, ends_rebase, timeout)
         # Not a daemon: a program that ends without `wait()` still gets its last version.
-        self._thread = threading.Thread(target=self._run, name="torchdelta-write", daemon=False)
+        self._thread = threading.Thread(target=work, name="torchdelta-write", daemon=False)
         self._thread.start()
 
-    def join(self) -> None:
-        if not interrupts.join(self._thread, self._timeout):
-            raise CheckpointError(
-                f"step {self.manifest.step:,} is still not written to {self._log} after "
-                f"{self._timeout:g} s. Check the store, or raise the stage's `pause_timeout`."
-            )
+    def wait(self, timeout: float) -> tuple[Outcome, BaseException | None] | None:
+        """The outcome and any error to raise for it, or None if the write has not ended in time."""
+        if self._thread and not interrupts.join(self._thread, timeout):
+            return None
+        result, self._result, self._thread = self._result, (Outcome(), None), None
+        return result
 
-    def spoil(self, cause: BaseException) -> None:
-        """Says that the live tensors which it may still be reading are about to change."""
-        self._spoiled, self.is_abandoned = True, not isinstance(cause, Exception)
-
-    def _run(self) -> None:
+    def _run(
+        self,
+        channel: Channel,
+        manifest: Manifest,
+        staged: Staged,
+        rebase: Rebase | None,
+        ends_rebase: bool,
+        timeout: float,
+    ) -> None:
+        group, files, cause, outcome = channel.group, list[File](), None, Outcome(may_exist=True)
+        error: BaseException | None = None
         try:
-            self._write_and_commit()
-        except PeerFailedError as error:
-            self.error = error
-        except BaseException as error:
-            self.error = CheckpointError(
-                f"step {self.manifest.step:,} was not written to {self._log}: {error} "
+            try:
+                base = rebase if ends_rebase else None
+                result = self._write(manifest, staged, group.index, base, files)
+            except Exception as failure:
+                cause, is_abandoned = failure, staged.is_abandoned
+                result = RankResult(_sentence(failure), is_abandoned)
+            finally:
+                staged.release()
+            commit = partial(self._commit, manifest, group.ranks)
+            answer = channel.exchange(
+                "a commit", result, commit, step=manifest.step, timeout=timeout
+            )
+            outcome = Outcome(*answer)
+            channel.close(quietly=True)
+            if outcome.trouble:
+                raise CheckpointError(outcome.trouble) from cause
+        except PeerFailedError as failure:
+            error = failure
+        except BaseException as failure:
+            error = CheckpointError(
+                f"step {manifest.step:,} was not written to {self._log}: {failure} "
                 "Its rows stay dirty, so the next version will have them."
             )
-            self.error.__cause__ = error.__cause__ or error
-        else:
-            if self._channel.team.is_hub:
-                copying = self._rebase.start if self._rebase and self._copy is None else None
-                foothold = Foothold(self.manifest.number, copying)
-                self._to.cleanup.after(foothold, self.manifest, self._timeout / 2)
-        finally:
-            self._drafts = iter(())
-            self.finished.set()
+            error.__cause__ = failure.__cause__ or failure
+        channel.close()
+        self._result = outcome, error
+        if rebase and not ends_rebase:
+            rebase.after_write(manifest, None if error else files)
+        if group.is_leader and not error:
+            committed = replace(manifest, non_finite=frozenset(outcome.non_finite))
+            copying = rebase.start if rebase and not ends_rebase else None
+            self.cleanup.after(committed, copying, timeout / 2)
 
-    def _write_and_commit(self) -> None:
-        number, id, trouble = self._exchange("naming a version", None, self._name)
-        if trouble:
-            raise CheckpointError(trouble)
-        self.manifest = replace(self.manifest, number=number, id=id)
-        files, cause = tuple[File, ...](), None
-        try:
-            files = self._write_files()
-        except Exception as error:
-            cause = error
-        report = replace(self.manifest, files=files, foundation=self._copy).to_json()
-        report["error"] = cause and _sentence(cause)
-        outcome = _Outcome(*self._exchange("a commit", report, self._commit))
-        self.is_rebased, self.is_orphan = outcome.is_rebased, outcome.is_orphan
-        if outcome.trouble:
-            raise CheckpointError(outcome.trouble) from cause
-        self.manifest = replace(self.manifest, non_finite=frozenset(outcome.non_finite))
-
-    def _write_files(self) -> tuple[File, ...]:
-        rank, only_finite = self._channel.team.index, self._to.only_finite
-        files, non_finite = [], self.manifest.non_finite or frozenset()
-        # No frame may hold the iterator: a traceback would keep its RocksDB handles alive.
-        while not self._spoiled and (draft := next(self._drafts, None)) is not None:
-            write = partial(draft.write, self._log, self.manifest, rank, only_finite=only_finite)
-            jobs = [write, set if only_finite else draft.non_finite]
+    def _write(
+        self, manifest: Manifest, staged: Staged, rank: int, base: Rebase | None, files: list[File]
+    ) -> RankResult:
+        non_finite = set(manifest.non_finite or ())
+        while (request := staged.next()) is not None:
+            write = partial(request.write, self._log, manifest, rank, only_finite=self._only_finite)
+            jobs = [write, set if self._only_finite else request.non_finite]
             # Training waits for a base. Behind a delta it goes on, and needs its core.
-            threads = 1 if self.manifest.parent else threads_to_copy(draft.nbytes)
+            threads = 1 if manifest.parent else threads_to_copy(request.nbytes)
             file, found = in_parallel(lambda job: job(), jobs, threads)
             files.append(file)
             non_finite |= found
-        self.manifest = replace(self.manifest, non_finite=non_finite)
-        if self._spoiled:
+        if staged.is_invalid:
             raise CheckpointError("training went on while the tables were still being written.")
-        return tuple(files)
+        staged.release()
+        part = self._log.write_part(manifest, manifest.id, rank, "manifest", files)
+        based = base.write_base(manifest) if base else None
+        return result_of(manifest, (part, files), based, non_finite)
 
-    def _exchange(self, topic: str, report: Any, decide: Decide) -> Any:
-        step = self.manifest.step
-        return self._channel.exchange(topic, report, decide, step=step, timeout=self._timeout)
-
-    def _name(self, _: object) -> tuple[int, str, str | None]:
-        number = self.manifest.number
+    def _commit(self, manifest: Manifest, ranks: Sequence[int], reports: list[Any]) -> Outcome:
+        """Runs on the leader."""
+        results = dict(zip(ranks, msgspec.convert(reports, list[RankResult]), strict=True))
+        troubles = {rank: result.trouble for rank, result in results.items() if result.trouble}
+        failure = Outcome(is_abandoned=any(result.is_abandoned for result in results.values()))
         try:
-            while self._log.has(number):  # A commit that reported a failure may have landed.
-                number += 1
-        except Exception as error:
-            return 0, "", _sentence(error)
-        return number, secrets.token_hex(8), None
-
-    def _commit(self, reports: list[dict[str, Any]]) -> _Outcome:
-        """Runs on the hub."""
-        ranks, parent, is_orphan = self._channel.team.ranks, self.manifest.parent, False
-        errors = {rank: r["error"] for rank, r in zip(ranks, reports, strict=True) if r["error"]}
-        try:
-            if errors:
-                raise CheckpointError(f"on {name_ranks(errors)}, {errors[min(errors)]}")
-            manifest = self._merge(dict(zip(ranks, map(Manifest.from_json, reports), strict=True)))
-            self._log.check_claim(self._to.writer)
-            if is_orphan := bool(parent and not self._log.has(parent[0])):
+            if troubles:
+                raise CheckpointError(f"on {name_ranks(troubles)}, {troubles[min(troubles)]}")
+            self._check_shared(results)
+            root = merge(manifest, list(results.values()))
+            self._log.check_token(self._token)
+            if root.parent and not self._log.has(root.parent[0]):
+                failure = Outcome(is_orphan=True)
                 raise CheckpointError("the version that it builds on was deleted.")
-            self._log.commit(manifest)
+            failure = Outcome(may_exist=True)
+            self._log.commit(root)
         except Exception as error:
             # A request to a remote store may yet land. There, the next commit clears up.
             if self._log.directory.is_local:
                 with suppress(Exception):  # The first error says more.
-                    self._discard_unless_committed()
-            return _Outcome(_sentence(error), False, is_orphan, [])
-        is_rebased = manifest.foundation is not None
-        return _Outcome(None, is_rebased, False, list(manifest.non_finite or ()))
+                    self._discard_unless_committed(*manifest.key)
+            return failure._replace(trouble=_sentence(error))
+        return Outcome(
+            is_rebased=root.base_parts is not None, non_finite=list(root.non_finite or ())
+        )
 
-    def _merge(self, by_rank: dict[int, Manifest]) -> Manifest:
-        views = by_rank.values()
-        there = self._log.has_files(file.path for view in views for file in view.files)
-        if unseen := [r for r, m in by_rank.items() if any(f.path not in there for f in m.files)]:
+    def _check_shared(self, results: dict[int, RankResult]) -> None:
+        paths = {rank: result.part.path for rank, result in results.items() if result.part}
+        there = self._log.has_files(paths.values()) if len(paths) > 1 else paths.values()
+        if unseen := [rank for rank, path in paths.items() if path not in there]:
             raise CheckpointError(
                 f"the files of {name_ranks(unseen)} are not there. Every rank must be given the "
                 "same directory, on storage that they share."
             )
-        merged = replace(
-            self.manifest,
-            tensors={name: spec for view in views for name, spec in view.tensors.items()},
-            whole=frozenset().union(*(view.whole for view in views)),
-            keyed=frozenset().union(*(view.keyed for view in views)),
-            non_finite=frozenset().union(*(view.non_finite or () for view in views)),
-            tables={name: table for view in views for name, table in view.tables.items()},
-            codecs={name: codec for view in views for name, codec in view.codecs.items()},
-            files=tuple(file for view in views for file in view.files),
-        )
-        if odd := not_covered(merged, merged.files, merged.whole):
-            raise CheckpointError(
-                f"the ranks' shards of {min(odd)} overlap or leave a gap. Give FullSync the "
-                "`group` that the model is sharded over."
-            )
-        if self._rebase and self._copy is not None:
-            copy = [file for view in views for file in view.foundation or ()]
-            return self._founded(merged, copy, self._rebase.start)
-        return merged
 
-    def _founded(self, delta: Manifest, copy: list[File], start: int) -> Manifest:
-        """The delta as a base, or else as it is."""
-        try:
-            foundation = foundation_for(self._log, delta, copy, start)
-            paths = {file.path for file in foundation}
-            if lost := paths - self._log.has_files(paths):
-                raise CheckpointError(f"{min(lost)} was deleted.")
-            readable(base := replace(delta, foundation=foundation))
-        except CheckpointError as error:
-            logger.warning("A new base for %s failed, and is retried: %s", self._log, error)
-            return delta
-        return base
-
-    def _discard_unless_committed(self) -> None:
-        number, id = self.manifest.number, self.manifest.id
+    def _discard_unless_committed(self, number: int, id: str) -> None:
         if not (self._log.has(number) and self._log.manifest(number).id == id):
             self._log.remove(number, [path for path in self._log.our_files(number) if id in path])
 
 
+Listed = tuple[Part, Sequence[File]]
+"""A rank's manifest, and the files that it lists."""
+
+
+def result_of(
+    manifest: Manifest, own: Listed, base: Listed | None, non_finite: set[str]
+) -> RankResult:
+    """The summary of what one rank has written, from which the leader builds the root."""
+    rows, measures = count_rows(own[1]), cover.measures(own[1], manifest.whole)
+    if base:
+        measures |= cover.measures(base[1], manifest.tensors.keys() - manifest.whole)
+    return RankResult(
+        tensors=msgspec.msgpack.encode(manifest.tensors),
+        part=own[0],
+        base_part=base[0] if base else None,
+        rows=[rows[name] for name in manifest.tensors],
+        measures=[measures.get(name, 0) for name in manifest.tensors],
+        non_finite=sorted(non_finite),
+    )
+
+
+def merge(manifest: Manifest, results: Sequence[RankResult]) -> Manifest:
+    """The root of a version. Raises CheckpointError unless the ranks' blocks tile each tensor."""
+    alike: dict[bytes, list[RankResult]] = {}
+    for result in results:
+        alike.setdefault(result.tensors, []).append(result)
+    views = {text: msgspec.msgpack.decode(text, type=dict[str, TensorMetadata]) for text in alike}
+    tensors: dict[str, TensorMetadata] = {}
+    measures: dict[str, int] = {}
+    for text, group in alike.items():
+        rows = map(sum, zip(*(result.rows for result in group), strict=True))
+        sums = map(sum, zip(*(result.measures for result in group), strict=True))
+        for (name, tensor), count, measure in zip(views[text].items(), rows, sums, strict=True):
+            earlier = tensors.get(name, tensor)
+            tensors[name] = replace(
+                earlier, whole=earlier.whole or tensor.whole, rows=earlier.rows + count
+            )
+            measures[name] = (measures.get(name, 0) + measure) % cover.PRIME
+    non_finite = frozenset(name for result in results for name in result.non_finite)
+    root = replace(manifest, tensors=tensors, non_finite=non_finite)
+    untiled = {
+        n for n in tensors.keys() - root.keyed if measures[n] != cover.measure_of(tensors[n].shape)
+    }
+    if odd := untiled & root.whole:
+        raise CheckpointError(
+            f"the ranks' shards of {min(odd)} overlap or leave a gap. Give FullSync the "
+            "`group` that the model is sharded over."
+        )
+    others = {
+        text: replace(root, tensors=view)
+        for text, view in views.items()
+        if list(view) != list(tensors)
+    }
+
+    def in_root(part: Part | None, result: RankResult) -> Part:
+        assert part is not None
+        if (own := others.get(result.tensors)) is None:
+            return part
+        bands = [(name, each[1:]) for each in part.extents for name in own.tensors_in([each])]
+        return replace(part, extents=root.extents(bands))
+
+    has_base = all(result.base_part for result in results) and not untiled
+    return replace(
+        root,
+        parts=tuple(in_root(result.part, result) for result in results),
+        base_parts=tuple(in_root(each.base_part, each) for each in results) if has_base else None,
+    )
+
+
 def _sentence(error: Exception) -> str:
-    return str(error) if isinstance(error, CheckpointError) else f"{describe(error)}."
+    return as_text(error) if isinstance(error, CheckpointError) else f"{describe(error)}."

@@ -9,20 +9,19 @@ import numpy as np
 import torch
 
 from torchdelta.arrays import no_ints
+from torchdelta.config import CONFIG
 from torchdelta.storage.chain import GREATEST_ID, LEAST_ID, Chain
 from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.codecs import Parts
 from torchdelta.storage.manifest import ChunkMetadata
 from torchdelta.storage.tensors import Spec, blank
 
-BLOCK_BYTES = 32 << 20
-
 
 def row_blocks(spec: Spec, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
     """Ranges of rows that are small enough to read at once. A scalar counts as one row."""
     rows = spec.shape[0] if spec.shape else 1
     stop = rows if stop is None else stop
-    step = max(1, BLOCK_BYTES * rows // max(1, spec.nbytes))
+    step = max(1, CONFIG.block_bytes * rows // max(1, spec.nbytes))
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 
@@ -31,15 +30,15 @@ def blocks_of(chain: Chain, name: str, *others: Chain) -> Iterator[tuple[int, in
     spec = chain.specs[name]
     if name not in chain.manifest.keyed:
         return row_blocks(spec)
-    chains, rows = (chain, *others), BLOCK_BYTES // (8 + spec.shape[1] * spec.dtype.itemsize)
-    count = sum(p.tensor == name for c in chains for f in c.plan.files for p in f.pieces) or 1
+    chains, rows = (chain, *others), CONFIG.block_bytes // (8 + spec.shape[1] * spec.dtype.itemsize)
+    count = sum(p.tensor == name for c in chains for f in c.files for p in f.chunks) or 1
     # Between `count` marks there are at most twice `count` strides of ids.
     stride = max(1, rows // (2 * count))
     marks = [
-        layer.ids[::stride].numpy().copy()
+        chunk.ids[::stride].numpy().copy()
         for each in chains
-        for layer in each.layers(name)
-        if layer.ids is not None
+        for chunk in each.chunks(name)
+        if chunk.ids is not None
     ]
     starts = np.sort(np.concatenate([no_ints(), *marks]))[count::count].tolist()
     starts = sorted({LEAST_ID, *starts})
@@ -53,8 +52,8 @@ def read_block(chain: Chain, name: str, start: int, stop: int) -> tuple[torch.Te
         ids, parts = _newest_records(chain, name, start, stop)
         return ids, chain.manifest.codec(name).decode(parts, dtype)
     block = blank(Spec(dtype, shape and (stop - start, *shape[1:])))
-    for layer in chain.layers(name, start, stop):
-        layer.copy_into(block, (start, *[0] * (len(shape) - 1)))
+    for chunk in chain.chunks(name, start, stop):
+        chunk.copy_into(block, (start, *[0] * (len(shape) - 1)))
     return torch.arange(start, stop, device="cpu"), block
 
 
@@ -64,19 +63,21 @@ def merged_block(chain: Chain, name: str, start: int, stop: int) -> Iterator[Chu
     if name in chain.manifest.keyed:
         ids, parts = _newest_records(chain, name, start, stop)
         yield Chunk(ChunkMetadata(name, (0, 0), (len(ids), *shape[1:]), "ids"), ids, parts, codec)
-    elif name not in chain.manifest.codecs:
+    elif not chain.manifest.tensors[name].codec:
         _, block = read_block(chain, name, start, stop)
-        piece = ChunkMetadata(name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape))
-        yield Chunk(piece, None, {"": block}, codec)
+        metadata = ChunkMetadata(
+            name, shape and (start, *[0] * (len(shape) - 1)), tuple(block.shape)
+        )
+        yield Chunk(metadata, None, {"": block}, codec)
     else:
         # Shards of a row's columns were encoded apart, so they stay apart.
-        pieces = (p for file in chain.plan.files for p in file.pieces if p.tensor == name)
-        for left, right in itertools.pairwise(sorted({shape[1], *(p.offset[1] for p in pieces)})):
-            piece = ChunkMetadata(name, (start, left), (stop - start, right - left))
-            layout = codec.layout(Spec(dtype, piece.shape))
-            strip = Chunk(piece, None, {s: blank(spec) for s, spec in layout.items()}, codec)
-            for layer in chain.layers(name, start, stop):
-                layer.copy_encoded_into(strip)
+        listed = (p for file in chain.files for p in file.chunks if p.tensor == name)
+        for left, right in itertools.pairwise(sorted({shape[1], *(p.offset[1] for p in listed)})):
+            metadata = ChunkMetadata(name, (start, left), (stop - start, right - left))
+            layout = codec.layout(Spec(dtype, metadata.shape))
+            strip = Chunk(metadata, None, {s: blank(spec) for s, spec in layout.items()}, codec)
+            for chunk in chain.chunks(name, start, stop):
+                chunk.copy_encoded_into(strip)
             yield strip
 
 
@@ -84,10 +85,10 @@ def _newest_records(chain: Chain, name: str, start: int, stop: int) -> tuple[tor
     layout = chain.manifest.codec(name).layout(chain.specs[name])
     empty: Parts = {suffix: blank(spec) for suffix, spec in layout.items()}
     found = [(torch.empty(0, dtype=torch.int64, device="cpu"), empty)]
-    for layer in chain.layers(name, start, stop):
-        assert layer.ids is not None
-        some = layer.between(start, stop - 1)
-        found.insert(0, (layer.ids[some], layer.rows(some)))
+    for chunk in chain.chunks(name, start, stop):
+        assert chunk.ids is not None
+        some = chunk.between(start, stop - 1)
+        found.insert(0, (chunk.ids[some], chunk.rows(some)))
     ids, newest = np.unique(torch.cat([ids for ids, _ in found]).numpy(), return_index=True)
     parts = {suffix: torch.cat([p[suffix] for _, p in found])[newest] for suffix in empty}
     return torch.from_numpy(ids), parts

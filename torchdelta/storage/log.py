@@ -3,33 +3,62 @@
 from __future__ import annotations
 
 import errno
-import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
+import msgspec
 import torch
+import xxhash
 
-from torchdelta.errors import CheckpointError, Damaged, Unreachable
-from torchdelta.storage import json_text
-from torchdelta.storage.directory import PathLike, StorageOptions
-from torchdelta.storage.manifest import FORMAT, MAX_BYTES, File, Manifest
+from torchdelta.config import CONFIG
+from torchdelta.errors import CheckpointError, Damaged, Unreachable, Unusable
+from torchdelta.storage.directory import PathLike, StorageOptions, check_size
+from torchdelta.storage.manifest import (
+    FORMAT,
+    Compaction,
+    File,
+    FileList,
+    Manifest,
+    Part,
+    decode,
+    encode,
+    read_root,
+)
 from torchdelta.storage.stores import RETRY_SECONDS, open_directory
 from torchdelta.storage.tensors import serialize
 
 logger = logging.getLogger("torchdelta")
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 COPY, COMPACT = "copy", "compact"
 """The labels of files that are written long before a manifest names them."""
 
 _WRITER, _LATEST = "writer.json", "latest.json"
 _NOTE_BYTES = 4096
-_TEMPORARY_NOTE = re.compile(r"(writer|latest)\.json\.[0-9a-f]{16}\.tmp")
+_TEMPORARY = r"\.[0-9a-f]{16}\.tmp"
+_TEMPORARY_NOTE = re.compile(rf"(writer|latest)\.json{_TEMPORARY}")
 _VERSION_FOLDER = re.compile(r"[0-9]{10}")
-_OUR_FILE = re.compile(r"[0-9a-f]{16}-rank\d+-\w+\.safetensors|manifest\.json\.[0-9a-f]{16}\.tmp")
+_OUR_FILE = re.compile(
+    r"[0-9a-f]{16}-rank\d+-\w+\.(safetensors|json)"
+    rf"|manifest\.json{_TEMPORARY}|compaction\.json({_TEMPORARY})?"
+)
+
+
+class _Note(msgspec.Struct, omit_defaults=True):
+    """The fields of both notes. docs/format.md describes them."""
+
+    format: int = 0
+    writer: str | None = None
+    newest: int = 0
+    tip: int | None = None
+    number: int | None = None
+    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +82,7 @@ def list_versions(path: PathLike, *, storage_options: StorageOptions = None) -> 
 
 
 class VersionLog:
-    """The versions under one path. A version exists once its manifest does."""
+    """The versions under one path. A version exists once its root manifest does."""
 
     is_followed = False  # Whether what is written will be read at once.
 
@@ -71,10 +100,13 @@ class VersionLog:
         except Exception as error:  # Each file system has types of its own.
             raise self._unreachable(error) from error
 
-    def stamp(self, number: int) -> object:
-        """Changes if the version is replaced, as when the directory is emptied and used again."""
+    def stamp(self, number: int, name: Callable[[int], str] | None = None) -> object:
+        """Changes if the version is replaced, as when the directory is emptied and used again.
+
+        It is that of the root, or of the file that `name` gives, and None if there is none.
+        """
         try:
-            return self.directory.stamp(manifest_name(number))
+            return self.directory.stamp((name or manifest_name)(number))
         except FileNotFoundError:
             return None
         except Exception as error:
@@ -98,8 +130,8 @@ class VersionLog:
 
     def newest(self) -> int | None:
         """The newest version's number, in a few look-ups however many there are."""
-        number = self._note(_LATEST).get("number")
-        if type(number) is not int or not 0 <= number < 10**10 or not self.has(number):
+        number = self._note(_LATEST).number
+        if number is None or not 0 <= number < 10**10 or not self.has(number):
             return next(self.newest_first(), None)
         while self.has(number + 1):  # The note is written after the commit, so it may be behind.
             number += 1
@@ -108,8 +140,8 @@ class VersionLog:
     def lost_newest(self) -> int | None:
         """The last version committed, if its manifest has gone and left its files behind."""
         note = self._note(_LATEST)
-        number, id = note.get("number"), note.get("id")
-        if type(number) is not int or not next(self.newest_first(), 0) < number < 10**10:
+        number, id = note.number, note.id
+        if number is None or not next(self.newest_first(), 0) < number < 10**10:
             return None
         return number if any(f"/{id}-" in path for path in self.our_files(number)) else None
 
@@ -124,15 +156,26 @@ class VersionLog:
                         logger.warning("%s That version is left out.", error)
 
     def manifest(self, number: int) -> Manifest:
-        where = self.directory.path(manifest_name(number))
-        try:
-            content = self.directory.read(manifest_name(number), MAX_BYTES)
-        except Exception as error:  # Each file system has types of its own.
-            raise _trouble(where, error, self.directory.is_local) from error
-        manifest = Manifest.from_bytes(content, where)
+        """The version's root, with the base that a compaction has recorded for it, if any."""
+        name, record = manifest_name(number), compaction_name(number)
+        manifest = read_root(self._read(name), name, self.directory.path(name))
         if manifest.number != number:
+            where = self.directory.path(name)
             raise Damaged(f"{where} is misplaced: it is version {manifest.number}.")
+        if manifest.kind == "delta" and self.stamp(number, compaction_name):
+            compaction = decode(
+                content := self._read(record), Compaction, self.directory.path(record)
+            )
+            if compaction.id == manifest.id:
+                more = {"root_bytes": manifest.root_bytes + len(content)}
+                return msgspec.structs.replace(manifest, base_parts=compaction.base_parts, **more)
         return manifest
+
+    def files(self, manifest: Manifest, parts: Iterable[Part]) -> list[File]:
+        """Those that some of a version's `parts`, or of its `base_parts`, list, as they apply."""
+        listed = [file for part in parts for file in self._listed(manifest, part)]
+        # A base inherits files from several versions, and a row's writer may differ between them.
+        return sorted(listed, key=lambda file: file.path.partition("/")[0])
 
     def load(self, file: File, *, check: bool = True) -> dict[str, torch.Tensor]:
         """The file's tensors, once its size and checksum are found right."""
@@ -153,36 +196,56 @@ class VersionLog:
         cached = self.is_followed and not label.startswith((COPY, COMPACT))
         return File(name, *self.directory.write(name, serialize(tensors), cached=cached))
 
-    def claim(self, writer: str, newest: int | None, tip: int | None) -> None:
-        """Makes `writer`, which goes on from version `tip`, the only one that may commit."""
-        claim = {"format": FORMAT, "writer": writer, "newest": newest or 0, "tip": tip}
-        self.directory.commit(_WRITER, json.dumps(claim).encode(), replace=True)
+    def write_part(
+        self,
+        manifest: Manifest,
+        id: str,
+        rank: int,
+        label: str,
+        files: Sequence[File],
+        *,
+        is_base: bool = False,
+    ) -> Part:
+        """Stores a rank's manifest of files that are durable, for a root or a record to name."""
+        name = f"{_folder(manifest.number)}/{id}-rank{rank}-{label}.json"
+        content = _readable(msgspec.json.encode(FileList(tuple(files))))
+        stored = name, *self.directory.write(name, [content], cached=True)
+        return manifest.part_for(stored, rank, files, is_base=is_base)
 
-    def last_claim(self) -> tuple[int, int | None]:
+    def take_over(self, token: str, newest: int | None, head: int | None) -> None:
+        """Makes the holder of that fencing token, who goes on from `head`, the one to commit."""
+        note = _Note(FORMAT, token, newest or 0, head)
+        self.directory.commit(_WRITER, msgspec.json.encode(note), replace=True)
+
+    def last_takeover(self) -> tuple[int, int | None]:
         """The newest version when the writer took over, and the one that it went on from."""
-        claim = self._note(_WRITER)
-        newest, tip = claim.get("newest"), claim.get("tip")
-        return newest if type(newest) is int else 0, tip if type(tip) is int else None
+        note = self._note(_WRITER)
+        return note.newest, note.tip
 
-    def check_claim(self, writer: str) -> None:
-        if self._note(_WRITER).get("writer") == writer:
+    def check_token(self, token: str) -> None:
+        """Raises CheckpointError unless the holder of that fencing token is still the writer."""
+        if self._note(_WRITER).writer == token:
             return
         if not self.directory.exists(_WRITER):
             raise CheckpointError(f"{self} was emptied or moved while this run was writing to it.")
         raise self._displaced()
 
     def commit(self, manifest: Manifest) -> None:
-        """Makes a version visible. Every file that it names must be durable already."""
+        """Makes a version visible, for good. Every file that it names must be durable already."""
         try:
-            self.directory.commit(manifest_name(manifest.number), readable(manifest))
+            self.directory.commit(manifest_name(manifest.number), _readable(encode(manifest)))
         except FileExistsError:
             raise self._displaced() from None
         with suppress(Exception):  # Readers do without it.
-            note = {"format": FORMAT, "number": manifest.number, "id": manifest.id}
-            self.directory.commit(_LATEST, json.dumps(note).encode(), replace=True, durable=False)
+            note = msgspec.json.encode(_Note(FORMAT, number=manifest.number, id=manifest.id))
+            self.directory.commit(_LATEST, note, replace=True, durable=False)
+
+    def record_compaction(self, manifest: Manifest, base: Part) -> None:
+        content = encode(Compaction(FORMAT, manifest.id, (base,)))
+        self.directory.commit(compaction_name(manifest.number), content, replace=True)
 
     def our_files(self, number: int) -> list[str]:
-        """The paths in a folder that this library wrote, the manifest aside."""
+        """The paths in a folder that this library wrote, the root aside."""
         folder = _folder(number)
         return [f"{folder}/{n}" for n in self.directory.names(folder) if _OUR_FILE.fullmatch(n)]
 
@@ -214,14 +277,36 @@ class VersionLog:
             f"cannot list the versions in {self}: {error}. Check the path, the store and access."
         )
 
-    def _note(self, name: str) -> dict[str, Any]:
+    def _read(self, name: str) -> bytes:
         try:
-            note = json_text.parse(self.directory.read(name, _NOTE_BYTES), 1)
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return {}
+            return self.directory.read(name, CONFIG.manifest_bytes)
+        except Exception as error:  # Each file system has types of its own.
+            raise _trouble(self.directory.path(name), error, self.directory.is_local) from error
+
+    def _listed(self, manifest: Manifest, part: Part) -> tuple[File, ...]:
+        if manifest.format < FORMAT and part.files is not None:
+            return part.files
+        content = self._read(part.path)
+        try:
+            check_size(len(content), part.nbytes)
+            if xxhash.xxh3_64_hexdigest(content) != part.checksum:
+                raise ValueError("its checksum does not match")
+            files = msgspec.json.decode(content, type=FileList).files
+            manifest.check_files(files)
+            folders = {int(file.path.partition("/")[0]) for file in files}
+            if folders - {manifest.number} and part in manifest.parts:
+                raise ValueError("it lists a file of another version as its own")
+        except (ValueError, RecursionError) as error:
+            raise Damaged(f"{self.directory.path(part.path)} is damaged: {error}.") from error
+        return files
+
+    def _note(self, name: str) -> _Note:
+        try:
+            return msgspec.json.decode(self.directory.read(name, _NOTE_BYTES), type=_Note)
+        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+            return _Note()
         except Exception as error:
             raise self._unreachable(error) from error
-        return note if isinstance(note, dict) else {}
 
 
 class SearchedLog(VersionLog):
@@ -230,6 +315,7 @@ class SearchedLog(VersionLog):
     def __init__(self, log: VersionLog) -> None:
         self.directory = log.directory
         self._manifests: dict[int, Manifest] = {}
+        self._files: dict[tuple[int, str], tuple[File, ...]] = {}
         self._damage: dict[str, Damaged] = {}
 
     def manifest(self, number: int) -> Manifest:
@@ -250,19 +336,52 @@ class SearchedLog(VersionLog):
             if file.path in self._damage:
                 self.load(file)
 
+    def _listed(self, manifest: Manifest, part: Part) -> tuple[File, ...]:
+        if part.files is not None:
+            return super()._listed(manifest, part)
+        if (key := (manifest.number, part.path)) not in self._files:
+            self._files[key] = super()._listed(manifest, part)
+        return self._files[key]
 
-def readable(manifest: Manifest) -> bytes:
-    """Its bytes, unless no reader would take them."""
-    if len(content := manifest.to_bytes()) > MAX_BYTES:
-        raise CheckpointError(
-            f"its manifest would have {len(content):,} bytes, and the limit is {MAX_BYTES:,}. "
-            "Shard fewer tables by row, so that each rank has fewer pieces."
-        )
-    return content
+
+def first_usable(
+    candidates: Iterable[T], use: Callable[[T], R]
+) -> tuple[R | None, Unusable | None]:
+    """What `use` makes of the first version that it can, and the damage that led past any before.
+
+    Only damage starts a search: any other fault of the first is raised. One that is under way also
+    passes versions that do not fit. A store that is down ends it.
+    """
+    damage: Unusable | None = None
+    for candidate in candidates:
+        try:
+            return use(candidate), damage
+        except Unusable as error:
+            if not (damage or isinstance(error, Damaged)):
+                raise
+            damage = damage or error
+    return None, damage
 
 
 def manifest_name(number: int) -> str:
     return f"{_folder(number)}/manifest.json"
+
+
+def compaction_name(number: int) -> str:
+    return f"{_folder(number)}/compaction.json"
+
+
+def has_label(path: str, label: str) -> bool:
+    return re.split("[-/]", path)[-1].startswith(label)
+
+
+def _readable(manifest: bytes) -> bytes:
+    if len(manifest) > CONFIG.manifest_bytes:
+        raise CheckpointError(
+            f"a manifest would have {len(manifest):,} bytes, and the limit is "
+            f"{CONFIG.manifest_bytes:,}. Join small tensors or tables into larger ones."
+        )
+    return manifest
 
 
 def _folder(number: int) -> str:

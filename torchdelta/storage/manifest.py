@@ -1,27 +1,34 @@
-"""A version's `manifest.json`. docs/format.md describes its fields."""
+"""A version's manifests: a small root, and one for each rank. docs/format.md describes them."""
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import xxhash
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from torchdelta.errors import Damaged, Misfit
-from torchdelta.storage import json_text
 from torchdelta.storage.codecs import CODECS, LOSSLESS, Codec, can_encode
 from torchdelta.storage.tensors import DTYPES, Shard, Spec, checked_spec, dtype_name
 
-FORMAT = 1
-MAX_BYTES = 256 << 20
-MAX_DEPTH = 16
+FORMAT = 2
 MODEL = "model/"  # Begins the names of the model's tensors.
+GRID = 1 << 20  # A band of a tensor's rows is measured in these parts of them all.
 
-_SEAL = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Band = tuple[int, int]
+Extent = tuple[Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")], Count, Count]
+"""Some tensors, as a mask in hex over the root's, and a band that has all of their rows meant."""
+
+_CHECKSUM = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 _INSIDE_LOG = re.compile(r"[0-9]{10}/\w[\w.-]{0,199}", re.ASCII)
 
 
@@ -29,98 +36,132 @@ def is_of_model(name: str) -> bool:
     return name.startswith(MODEL)
 
 
-@dataclass(frozen=True)
-class ChunkMetadata:
+class ChunkMetadata(Struct, frozen=True, omit_defaults=True):
     """Part of a shared tensor: the block at `offset`, or the rows that the entry `ids` lists.
 
-    So that a rank can pass over what is not its own, a shard's patch gives the `span` of its ids,
-    and a keyed table's rows the `share` that wrote them: an index, of so many.
+    So that a rank can pass over what is not its own, a shard's patch gives a `span` that has its
+    ids, and a keyed table's rows the `share` that wrote them: an index, of so many.
     """
 
     tensor: str
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
+    offset: tuple[Count, ...]
+    shape: tuple[Count, ...]
     ids: str | None = None
     entry: str | None = None
-    span: tuple[int, int] | None = None
-    share: tuple[int, int] | None = None
+    span: tuple[Count, Count] | None = None
+    share: tuple[Count, Count] | None = None
 
     @property
     def key(self) -> str:
-        """Its name in the file. Only a tensor's second piece there needs an `entry` of its own."""
+        """Its name in the file. Only a tensor's second chunk there needs an `entry` of its own."""
         return self.entry or self.tensor
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """The first row that it may have, and the one after the last."""
+        if self.ids:
+            return (self.span[0], self.span[1] + 1) if self.span else (0, 1 << 63)
+        return (self.offset[0], self.offset[0] + self.shape[0]) if self.shape else (0, 1)
 
     def may_touch(self, shard: Shard) -> bool:
         """Whether it may have values for that block of its tensor."""
-        ranges = [
-            (first, first + size) for first, size in zip(self.offset, self.shape, strict=False)
-        ]
-        if self.ids:
-            ranges[:1] = [(self.span[0], self.span[1] + 1) if self.span else (0, 1 << 63)]
+        columns = zip(self.offset[1:], self.shape[1:], strict=False)
+        ranges = [self.rows, *((first, first + size) for first, size in columns)]
         block = zip(ranges, shard.corner, shard.tensor.shape, strict=False)
         return all(begin < start + size and start < end for (begin, end), start, size in block)
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> ChunkMetadata:
-        place = _counts(data["offset"]), _counts(data["shape"])
-        names = _maybe(data, "ids"), _maybe(data, "entry")
-        return cls(_text(data["tensor"]), *place, *names, _pair(data, "span"), _pair(data, "share"))
+
+class _Stored(Struct, frozen=True, omit_defaults=True):
+    path: str
+    nbytes: Count
+    checksum: str
+
+    def __post_init__(self) -> None:
+        if not _INSIDE_LOG.fullmatch(self.path):
+            raise ValueError(f"it names {self.path!r:.200}, which is outside the log")
 
 
-@dataclass(frozen=True)
-class File:
-    """A safetensors file: pieces of shared tensors, or else the state of the rank `state_of`.
+class File(_Stored, frozen=True):
+    """A safetensors file: chunks of shared tensors, or else the state of the rank `state_of`.
 
     An `inherited` file was written for an earlier version.
     """
 
-    path: str
-    nbytes: int
-    checksum: str
-    pieces: tuple[ChunkMetadata, ...] = ()
-    state_of: int | None = None
-    inherited: bool | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return _present({**vars(self), "pieces": [_present(vars(p)) for p in self.pieces]})
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> File:
-        if not _INSIDE_LOG.fullmatch(data["path"]):
-            raise ValueError(f"it names {data['path']!r:.200}, which is outside the log")
-        pieces = tuple(map(ChunkMetadata.from_json, data["pieces"]))
-        if len({piece.key for piece in pieces}) < len(pieces):
-            raise ValueError(f"it has an entry of {data['path']} twice")
-        nbytes, checksum = _count(data["nbytes"]), _text(data["checksum"])
-        state_of = _count(data["state_of"]) if "state_of" in data else None
-        inherited = True if data.get("inherited") else None
-        return cls(data["path"], nbytes, checksum, pieces, state_of, inherited)
+    chunks: tuple[ChunkMetadata, ...] = field(name="pieces", default=())
+    state_of: Count | None = None
+    inherited: bool = False
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """One version. Its `files` patch the tensors of `parent`, except for those in `whole`.
+class Part(_Stored, frozen=True):
+    """A rank's manifest, as the root names it, with enough to tell whether it is worth reading.
 
-    A `foundation` can stand in for the parent, and makes the version a base. The parent is then
-    only a short cut, for a reader that holds it already.
+    `data_bytes` is the size of its files that are not inherited, and `patch_bytes` that of the rows
+    and ids which it lays over whole copies, before any encoding. Format 1 has no such manifests,
+    so its `files` are at hand, and are of all ranks.
     """
 
+    rank: Count | None
+    data_bytes: Count
+    patch_bytes: Count
+    extents: tuple[Extent, ...]
+    files: tuple[File, ...] | None = None
+
+
+class TensorMetadata(Struct, frozen=True, omit_defaults=True):
+    """A tensor that the ranks have in common. The version's own files have `rows` of it."""
+
+    dtype: str
+    shape: tuple[Count, ...]
+    whole: bool
+    rows: Count = 0
+    table: str | None = None
+    codec: str | None = None
+    keyed: bool = False  # Its rows go by raw id, and have no bound.
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"{self.dtype!r:.60} is no type of a tensor")
+        spec = checked_spec(DTYPES[self.dtype], self.shape)
+        if self.codec is not None and not (self.codec in CODECS and can_encode(spec)):
+            raise ValueError(f"{spec} cannot be stored as {self.codec!r:.60}")
+        if self.keyed and not (self.shape[:1] == (0,) and can_encode(spec)):
+            raise ValueError(f"{spec} cannot be keyed")
+
+    @classmethod
+    def of(cls, spec: Spec, **fields: Any) -> TensorMetadata:
+        return cls(dtype_name(spec.dtype), spec.shape, **fields)
+
+    def band(self, first: int, stop: int) -> Band:
+        """The narrowest that has those rows."""
+        return band(first, stop, self.shape[0]) if self.shape and self.shape[0] else (0, GRID)
+
+
+class Manifest(Struct, frozen=True, omit_defaults=True, dict=True):
+    """The root of one version. Its `parts` patch the tensors of `parent`, but for the whole ones.
+
+    `base_parts` can stand in for the parent, and make the version a base. The parent is then only
+    a short cut, for a reader that holds it already. `non_finite` has the parameters with a NaN or
+    an infinity, if that is known. `root_bytes` is not stored: a reader fills it in.
+    """
+
+    format: Count
     purpose: str
     run: str
-    number: int
+    number: Count
     id: str
-    parent: tuple[int, str] | None
-    step: int
-    world_size: int
+    parent: tuple[Count, str] | None
+    step: Count
+    world_size: Count
     created: float
-    tensors: dict[str, Spec]
-    whole: frozenset[str]
-    files: tuple[File, ...] = ()
-    foundation: tuple[File, ...] | None = None
-    tables: dict[str, str] = field(default_factory=dict)  # By tensor, as `codecs` is.
-    codecs: dict[str, str] = field(default_factory=dict)
-    keyed: frozenset[str] = frozenset()  # Tensors whose rows go by raw id, and have no bound.
-    non_finite: frozenset[str] | None = None  # Parameters with a NaN or infinity, if it is known.
+    tensors: dict[str, TensorMetadata]
+    parts: tuple[Part, ...] = ()
+    base_parts: tuple[Part, ...] | None = None
+    non_finite: frozenset[str] | None = None
+    root_bytes: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.parent and self.parent[0] >= self.number:
+            raise ValueError("its parent is not older than it is")
 
     @property
     def key(self) -> tuple[int, str]:
@@ -128,149 +169,184 @@ class Manifest:
 
     @property
     def kind(self) -> str:
-        return "delta" if self.parent and self.foundation is None else "base"
+        return "delta" if self.parent and self.base_parts is None else "base"
 
     @property
-    def all_files(self) -> tuple[File, ...]:
-        """In the order in which they apply."""
-        return (self.foundation or ()) + self.files
+    def all_parts(self) -> tuple[Part, ...]:
+        return (self.base_parts or ()) + self.parts
 
     @property
     def nbytes(self) -> int:
-        own = sum(file.nbytes for file in self.all_files if not file.inherited)
-        return own + len(self.to_bytes())
+        return self.root_bytes + sum(part.nbytes + part.data_bytes for part in self.all_parts)
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        return {name: Spec(DTYPES[each.dtype], each.shape) for name, each in self.tensors.items()}
+
+    @cached_property
+    def whole(self) -> frozenset[str]:
+        return frozenset(name for name, each in self.tensors.items() if each.whole)
+
+    @cached_property
+    def keyed(self) -> frozenset[str]:
+        return frozenset(name for name, each in self.tensors.items() if each.keyed)
 
     def codec(self, tensor: str) -> Codec:
-        return CODECS[self.codecs[tensor]] if tensor in self.codecs else LOSSLESS
+        name = self.tensors[tensor].codec
+        return CODECS[name] if name else LOSSLESS
 
     def stores_alike(self, other: Manifest, tensor: str) -> bool:
-        ours, theirs = (
-            (m.tensors.get(tensor), m.codecs.get(tensor), tensor in m.keyed) for m in (self, other)
-        )
-        return ours == theirs
+        ours, theirs = self.tensors[tensor], other.tensors.get(tensor)
+        if theirs is None or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            return False
+        return (ours.codec, ours.keyed) == (theirs.codec, theirs.keyed)
 
     def rows_by_table(self) -> dict[str, int]:
         """How many rows this version changes, or has whole."""
-        rows: Counter[str] = Counter()
-        for piece in (piece for file in self.files for piece in file.pieces):
-            rows[piece.tensor] += piece.shape[0] if piece.shape and not any(piece.offset[1:]) else 0
-        counts = dict.fromkeys(self.tables.values(), 0)
-        for tensor, table in self.tables.items():
-            counts[table] = max(counts[table], rows[tensor])
+        counts: dict[str, int] = {}
+        for tensor in self.tensors.values():
+            if tensor.table is not None:
+                counts[tensor.table] = max(counts.get(tensor.table, 0), tensor.rows)
         return counts
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {"format": FORMAT, "kind": self.kind, **vars(self)}
-        fields["tensors"] = {name: self._describe(name) for name in self.tensors}
-        fields["files"] = [file.to_json() for file in self.files]
-        if self.foundation is not None:
-            fields["foundation"] = [file.to_json() for file in self.foundation]
-        del fields["whole"], fields["tables"], fields["codecs"], fields["keyed"]
-        if (non_finite := fields.pop("non_finite")) is not None:
-            fields["non_finite"] = sorted(non_finite)
-        return fields
+    def extents(self, bands: Iterable[tuple[str, Band]]) -> tuple[Extent, ...]:
+        """A short summary of bands of its tensors, which may claim too much but never too little.
 
-    def to_bytes(self) -> bytes:
-        rest = json.dumps(self.to_json(), separators=(",", ":")).encode()[1:]
-        return b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)
+        Tables that are sharded alike give a rank like bands of each, and those share an extent.
+        """
+        places = {name: place for place, name in enumerate(self.tensors)}
+        by_width: dict[int, tuple[int, int, int]] = {}
+        for name, (first, stop) in bands:
+            width = (stop - first).bit_length()
+            mask, least, most = by_width.get(width, (0, first, stop))
+            by_width[width] = mask | 1 << places[name], min(least, first), max(most, stop)
+        return tuple((f"{mask:x}", first, stop) for mask, first, stop in by_width.values())
 
-    @classmethod
-    def from_bytes(cls, content: bytes, where: str) -> Manifest:
-        try:
-            data, seal = json_text.parse(content, MAX_DEPTH), _SEAL.match(content)
-            is_sealed = seal and seal[1].decode() == xxhash.xxh3_64_hexdigest(content[seal.end() :])
-            if _count(data["format"]) > FORMAT:
-                # Unsealed, the number itself may be the damage, and an older step may still do.
-                raise (Misfit if is_sealed else Damaged)(
-                    f"{where} has format {data['format']}, and this release reads up to {FORMAT}. "
-                    f"Upgrade torchdelta{'' if is_sealed else ', or else that file is damaged'}."
-                )
-            if not is_sealed:
-                raise ValueError("its checksum does not match")
-            return cls.from_json(data)._checked()
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise Damaged(f"{where} is damaged: {error}.") from error
+    def tensors_in(self, extents: Iterable[Extent]) -> list[str]:
+        masks = [int(mask, 16) for mask, *_ in extents]
+        return [name for at, name in enumerate(self.tensors) if any(m >> at & 1 for m in masks)]
 
-    def _describe(self, name: str) -> dict[str, Any]:
-        dtype, shape = self.tensors[name]
-        always = {"dtype": dtype_name(dtype), "shape": shape, "whole": name in self.whole}
-        always |= {"keyed": True} if name in self.keyed else {}
-        return _present({**always, "table": self.tables.get(name), "codec": self.codecs.get(name)})
+    def part_for(
+        self,
+        stored: tuple[str, int, str],
+        rank: int | None,
+        files: Sequence[File],
+        *,
+        is_base: bool,
+    ) -> Part:
+        """How the root names the manifest of those files, which is `stored` as a File would be."""
+        bands, patch_bytes = [], 0
+        for file in files:
+            rows_by_ids = {}
+            for chunk in file.chunks:
+                tensor = self.tensors[chunk.tensor]
+                bands.append((chunk.tensor, _band_of(chunk, tensor)))
+                if chunk.ids and (file.inherited or not (is_base or tensor.whole)):
+                    patch_bytes += math.prod(chunk.shape) * DTYPES[tensor.dtype].itemsize
+                    rows_by_ids[chunk.ids] = sum(chunk.shape[:1])
+            patch_bytes += 8 * sum(rows_by_ids.values())
+        data_bytes = sum(file.nbytes for file in files if not file.inherited)
+        return Part(*stored, rank, data_bytes, patch_bytes, self.extents(bands))
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Manifest:
-        number, parent, tensors = _count(data["number"]), data["parent"], data["tensors"]
-        if parent is not None and _count(parent[0]) >= number:
-            raise ValueError("its parent is not older than it is")
-        if type(data["created"]) is not float or not math.isfinite(data["created"]):
-            raise ValueError("its time is not a number")
-        foundation, non_finite = data["foundation"], data.get("non_finite")
-        return cls(
-            purpose=_text(data["purpose"]),
-            run=_text(data["run"]),
-            number=number,
-            id=_text(data["id"]),
-            parent=None if parent is None else (parent[0], _text(parent[1])),
-            step=_count(data["step"]),
-            world_size=_count(data["world_size"]),
-            created=data["created"],
-            tensors={
-                _text(n): checked_spec(DTYPES[t["dtype"]], _counts(t["shape"]))
-                for n, t in tensors.items()
-            },
-            whole=frozenset(name for name, tensor in tensors.items() if tensor["whole"]),
-            keyed=frozenset(name for name, tensor in tensors.items() if tensor.get("keyed")),
-            files=tuple(map(File.from_json, data["files"])),
-            foundation=None if foundation is None else tuple(map(File.from_json, foundation)),
-            tables={name: _text(t["table"]) for name, t in tensors.items() if "table" in t},
-            codecs={name: _text(t["codec"]) for name, t in tensors.items() if "codec" in t},
-            non_finite=None if non_finite is None else frozenset(map(_text, non_finite)),
-        )
-
-    def _checked(self) -> Manifest:
-        for name, codec in self.codecs.items():
-            if codec not in CODECS or not can_encode(self.tensors[name]):
-                raise ValueError(f"{name} cannot be stored as {codec}")
-        for name in self.keyed:
-            if self.tensors[name].shape[:1] != (0,) or not can_encode(self.tensors[name]):
-                raise ValueError(f"{name} cannot be keyed")
-        if len({file.path for file in self.all_files}) < len(self.all_files):
+    def check_files(self, files: Sequence[File]) -> None:
+        """Raises ValueError unless they can be files of this version."""
+        if len({file.path for file in files}) < len(files):
             raise ValueError("it lists a file twice")
-        for piece in (piece for file in self.all_files for piece in file.pieces):
-            spec = self.tensors.get(piece.tensor)
-            if spec is None or not len(piece.offset) == len(piece.shape) == len(spec.shape):
-                raise ValueError(f"a piece of {piece.tensor!r} fits none of its tensors")
-            checked_spec(spec.dtype, piece.shape)
-        return self
+        for file in files:
+            if len({chunk.key for chunk in file.chunks}) < len(file.chunks):
+                raise ValueError(f"it has an entry of {file.path} twice")
+            for chunk in file.chunks:
+                spec = self.specs.get(chunk.tensor)
+                if spec is None or not len(chunk.offset) == len(chunk.shape) == len(spec.shape):
+                    raise ValueError(f"a piece of {chunk.tensor!r} fits none of its tensors")
+                checked_spec(spec.dtype, chunk.shape)
 
 
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+class FileList(Struct, frozen=True):
+    """The content of a rank's manifest. A root of format 1 has the same, and any `foundation`."""
+
+    files: tuple[File, ...]
+    foundation: tuple[File, ...] | msgspec.UnsetType | None = msgspec.UNSET
 
 
-def _text(value: Any) -> str:
-    if type(value) is not str:
-        raise ValueError(f"{value!r:.60} is not a name")
-    value.encode()  # JSON can spell what is no text.
-    return value
+class Compaction(Struct, frozen=True):
+    """The record that makes the delta with this `id` a base, and leaves its root as it is."""
+
+    format: Count
+    id: str
+    base_parts: tuple[Part, ...]
 
 
-def _maybe(data: dict[str, Any], key: str) -> str | None:
-    return _text(data[key]) if key in data else None
+def band(first: int, stop: int, count: int) -> Band:
+    """The narrowest that has those of so many rows, or shares."""
+    return min(GRID, first * GRID // count), min(GRID, -(-stop * GRID // count))
 
 
-def _pair(data: dict[str, Any], key: str) -> tuple[int, int] | None:
-    if key not in data:
-        return None
-    first, second = _counts(data[key])
-    return first, second
+def overlap(ours: Iterable[Extent], theirs: Iterable[Extent]) -> bool:
+    return any(
+        first < their_stop and their_first < stop and int(mask, 16) & int(their_mask, 16)
+        for mask, first, stop in ours
+        for their_mask, their_first, their_stop in theirs
+    )
 
 
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 63:
-        raise ValueError(f"{value!r:.60} is not a count")
-    return value
+def count_rows(files: Iterable[File]) -> Counter[str]:
+    """By tensor. Of a row that is in several shards, the first column's counts."""
+    rows: Counter[str] = Counter()
+    for chunk in (chunk for file in files for chunk in file.chunks):
+        rows[chunk.tensor] += chunk.shape[0] if chunk.shape and not any(chunk.offset[1:]) else 0
+    return rows
 
 
-def _counts(values: Any) -> tuple[int, ...]:
-    return tuple(map(_count, values))
+def encode(record: Manifest | Compaction) -> bytes:
+    """As JSON that begins with the checksum of the rest."""
+    rest = msgspec.json.encode(record)[1:]
+    return b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)
+
+
+def decode(content: bytes, kind: type[T], where: str) -> T:
+    """The reverse. Raises Damaged, or Misfit for what a newer release wrote."""
+    try:
+        found = _CHECKSUM.match(content)
+        is_intact = found and found[1].decode() == xxhash.xxh3_64_hexdigest(content[found.end() :])
+        fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+        if (number := msgspec.json.decode(fields["format"], type=Count)) > FORMAT:
+            # With a wrong checksum, the number itself may be the damage, and an older step may do.
+            raise (Misfit if is_intact else Damaged)(
+                f"{where} has format {number}, and this release reads up to {FORMAT}. "
+                f"Upgrade torchdelta{'' if is_intact else ', or else that file is damaged'}."
+            )
+        if not is_intact:
+            raise ValueError("its checksum does not match")
+        return msgspec.json.decode(content, type=kind)
+    except (ValueError, KeyError, RecursionError) as error:
+        raise Damaged(f"{where} is damaged: {error}.") from error
+
+
+def read_root(content: bytes, path: str, where: str) -> Manifest:
+    """A root of any format, as one of today's."""
+    root = replace(decode(content, Manifest, where), root_bytes=len(content))
+    if root.format == FORMAT:
+        return root
+    listed = decode(content, FileList, where)
+
+    def inline(files: tuple[File, ...], *, is_base: bool) -> tuple[Part, ...]:
+        return (replace(root.part_for((path, 0, ""), None, files, is_base=is_base), files=files),)
+
+    try:
+        root.check_files(listed.files + (listed.foundation or ()))
+        has_base = isinstance(listed.foundation, tuple)
+        base = inline(listed.foundation or (), is_base=True) if has_base else None
+        rows = count_rows(listed.files)
+        tensors = {name: replace(each, rows=rows[name]) for name, each in root.tensors.items()}
+    except ValueError as error:
+        raise Damaged(f"{where} is damaged: {error}.") from error
+    parts = inline(listed.files, is_base=False)
+    return replace(root, tensors=tensors, parts=parts, base_parts=base)
+
+
+def _band_of(chunk: ChunkMetadata, tensor: TensorMetadata) -> Band:
+    if tensor.keyed and chunk.share and chunk.share[1]:
+        index, count = chunk.share
+        return band(index, index + 1, count)
+    return tensor.band(*chunk.rows)

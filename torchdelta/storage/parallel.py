@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchdelta.config import CONFIG
+
 T = TypeVar("T")
 
 COPYING_THREADS = 2  # Each may have a file in memory, and a machine may have many ranks.
-_LEAST_BYTES = 8 << 20  # Below this, starting a thread costs more than it saves.
 
 
 def threads_to_copy(nbytes: int) -> int:
-    return COPYING_THREADS if nbytes >= _LEAST_BYTES else 1
+    return COPYING_THREADS if nbytes >= CONFIG.parallel_bytes else 1
 
 
 def in_parallel(work: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:

@@ -2,24 +2,61 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchdelta.errors import Damaged, Unusable
 from torchdelta.storage.cover import not_covered
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import File, Manifest
+from torchdelta.storage.manifest import (
+    GRID,
+    Band,
+    ChunkMetadata,
+    File,
+    Manifest,
+    Part,
+    band,
+    overlap,
+)
+from torchdelta.storage.tensors import Shard
 
 VersionKey = tuple[int, str]
 """A version's number and id."""
 
+Shards = Mapping[str, Sequence[Shard]]
+"""The blocks that a reader needs, of the tensors that it does not need whole."""
+
+Shares = Mapping[str, tuple[int, int]]
+"""The same for keyed tensors: the reader's index, and the number of ranks."""
+
+
+def walk(
+    manifest: Manifest, read: Callable[[int], Manifest], *, past_bases: bool = False
+) -> Iterator[Manifest]:
+    """The version and those that it builds on, newest first. Each is read only when asked for."""
+    yield manifest
+    while manifest.parent and (past_bases or manifest.kind == "delta"):
+        child, (number, id) = manifest, manifest.parent
+        manifest = read(number)
+        if manifest.id != id:
+            raise Damaged(
+                f"version {child.number} cannot be used: its parent, {number:010d}/manifest.json, "
+                "is from another run."
+            )
+        yield manifest
+
 
 class ReadPlan:
-    """`files` apply in order, and each lists only its pieces that no later whole copy supersedes.
+    """What to read of a version's chain for some tensors. Building it reads only the roots.
 
-    With `since`, a version that the reader holds, the plan starts there if that is shorter.
+    With `since`, a version that the reader holds, it starts there if that is shorter.
+
+    Attributes:
+        depth: The deltas since the base.
+        patch_bytes: Of the rows and ids that are laid over whole copies, before any encoding.
+        replaced: The tensors of which the reader keeps nothing.
     """
 
     def __init__(
@@ -29,100 +66,84 @@ class ReadPlan:
         names: Iterable[str],
         since: VersionKey | None = None,
     ) -> None:
-        self.files: list[File] = []
-        self.depth = 0  # Deltas since the base.
-        self.patch_bytes = 0  # Of the rows and ids laid over whole copies, before any encoding.
-        self.replaced: set[str] = set()  # The tensors of which the reader keeps nothing.
+        self.depth = self.patch_bytes = 0
+        self.replaced: set[str] = set()
         self._log, self._manifest, self._unfinished = log, manifest, set(names)
+        # Newest first: a version, parts of it, the tensors to take from them, and the whole ones.
+        self._steps: list[tuple[Manifest, Sequence[Part], set[str], set[str]]] = []
         short_cut = since and self._short_cut(since)
         self.is_short_cut = bool(short_cut)
-        for version in short_cut or lineage(log, manifest):
-            self._add(version)
-            if not short_cut and version.foundation is not None:
-                self._add_files(version.foundation, version, self._unfinished)
-            if not self._unfinished or (not short_cut and version.kind == "base"):
+        for version in short_cut or walk(manifest, log.manifest):
+            if unlike := [n for n in self._unfinished if not manifest.stores_alike(version, n)]:
+                raise self.damaged(f"version {version.number} has another {min(unlike)}")
+            self._add(version, version.parts, self._unfinished & version.whole)
+            if not short_cut and version.base_parts is not None:
+                self._add(version, version.base_parts, self._unfinished)
+            if not self._unfinished:
                 break
             self.depth += 1
         if self._unfinished and not short_cut:
             raise self.damaged(f"no version holds the whole of {min(self._unfinished)}")
-        if len({file.path for file in self.files}) < len(self.files):
+
+    def files(self, shards: Shards | None = None, shares: Shares | None = None) -> list[File]:
+        """In the order in which they apply, each with only its chunks that are not superseded.
+
+        It reads only the ranks' manifests that may have some of `shards` and `shares`.
+        """
+        shards, shares, files = shards or {}, shares or {}, []
+
+        def is_needed(chunk: ChunkMetadata) -> bool:
+            if (own := shares.get(chunk.tensor)) and chunk.share:
+                return own == chunk.share or own[1] != chunk.share[1]
+            return chunk.tensor not in shards or any(map(chunk.may_touch, shards[chunk.tensor]))
+
+        for version, parts, names, whole in reversed(self._steps):
+            wanted = version.extents(_bands(version, names, shards, shares))
+            listed = self._log.files(version, [p for p in parts if overlap(p.extents, wanted)])
+            if gaps := not_covered(version, listed, whole, shards):
+                raise self.damaged(f"version {version.number} lacks part of {min(gaps)}")
+            for file in listed:
+                chunks = tuple(chunk for chunk in file.chunks if chunk.tensor in names)
+                if any(map(is_needed, chunks)):
+                    files.append(replace(file, chunks=chunks))
+        if len({file.path for file in files}) < len(files):
             raise self.damaged("its versions list one file twice")
-        self.files.reverse()
+        return files
 
     def damaged(self, reason: str) -> Damaged:
         return Damaged(f"version {self._manifest.number} in {self._log} cannot be used: {reason}.")
 
+    def _add(self, version: Manifest, parts: Sequence[Part], whole: set[str]) -> None:
+        self._steps.append((version, parts, self._unfinished, whole))
+        self.patch_bytes += sum(part.patch_bytes for part in parts)
+        self.replaced |= whole
+        self._unfinished = self._unfinished - whole if whole else self._unfinished
+
     def _short_cut(self, since: VersionKey) -> list[Manifest] | None:
         versions, crossed_base = [], False
-        budget = sum(spec.nbytes for spec in self._manifest.tensors.values())
+        budget = sum(spec.nbytes for spec in self._manifest.specs.values())
         with suppress(Unusable):
-            for version in lineage(self._log, self._manifest):
+            for version in walk(self._manifest, self._log.manifest, past_bases=True):
                 versions.append(version)
                 if version.parent == since:
                     return versions
                 crossed_base |= version.kind == "base"
-                budget -= sum(f.nbytes for f in version.files if any(p.ids for p in f.pieces))
+                budget -= sum(part.patch_bytes for part in version.parts)
                 if version.number <= since[0] or (crossed_base and budget < 0):
                     break
         return None
 
-    def _add(self, version: Manifest) -> None:
-        own = self._manifest
-        for name in self._unfinished:
-            if not own.stores_alike(version, name):
-                raise self.damaged(f"version {version.number} has another {name}")
-        self._add_files(version.files, version, self._unfinished & version.whole)
 
-    def _add_files(self, files: Sequence[File], version: Manifest, whole: set[str]) -> None:
-        for file in reversed(files):
-            if pieces := tuple(piece for piece in file.pieces if piece.tensor in self._unfinished):
-                self.files.append(replace(file, pieces=pieces))
-                patches = [p for p in pieces if p.ids and (file.inherited or p.tensor not in whole)]
-                self.patch_bytes += 8 * sum({p.ids: sum(p.shape[:1]) for p in patches}.values())
-                for piece in patches:
-                    itemsize = version.tensors[piece.tensor].dtype.itemsize
-                    self.patch_bytes += math.prod(piece.shape) * itemsize
-        if gaps := not_covered(version, files, whole):
-            raise self.damaged(f"version {version.number} lacks part of {min(gaps)}")
-        self.replaced |= whole
-        self._unfinished = self._unfinished - whole
-
-
-def lineage(log: VersionLog, manifest: Manifest) -> Iterator[Manifest]:
-    """The version and its ancestors, newest first. Each is read only when it is asked for."""
-    yield manifest
-    while manifest.parent:
-        child, (number, id) = manifest, manifest.parent
-        manifest = log.manifest(number)
-        if manifest.id != id:
-            raise Damaged(
-                f"version {child.number} in {log} cannot be used: its parent, version {number}, "
-                "is from another run."
-            )
-        yield manifest
-
-
-def foundation_for(
-    log: VersionLog, manifest: Manifest, copy: Sequence[File], start: int
-) -> tuple[File, ...]:
-    """What makes `manifest` a base, given a `copy` of the tables taken while they were trained.
-
-    The copy began after version `start` was captured, and ended before `manifest` was. Any row
-    that it has wrong changed in between, so one of the versions since has that row.
-    """
-    unfinished, layers = set(manifest.tensors) - manifest.whole, []
-
-    def lay(files: Sequence[File], names: set[str], *, inherited: bool | None) -> None:
-        for file in reversed(files):
-            if pieces := tuple(piece for piece in file.pieces if piece.tensor in names):
-                layers.append(replace(file, pieces=pieces, inherited=inherited))
-
-    for version in lineage(log, manifest):
-        if version is not manifest:
-            names = unfinished & version.whole if version.number == start else unfinished
-            lay(version.files, names, inherited=True)
-            unfinished -= version.whole
-        if version.number <= start:
-            break
-    lay(copy, unfinished, inherited=None)
-    return tuple(reversed(layers))
+def _bands(
+    version: Manifest, names: Iterable[str], shards: Shards, shares: Shares
+) -> Iterator[tuple[str, Band]]:
+    for name in names:
+        index, count = shares.get(name, (0, 1))
+        if count == version.world_size > 1:  # On another number of ranks, any may have had its ids.
+            yield name, band(index, index + 1, count)
+        elif name not in shards:
+            yield name, (0, GRID)
+        else:
+            for tensor, corner in shards[name]:
+                rows = (corner[0], corner[0] + len(tensor)) if corner else (0, 1)
+                yield name, version.tensors[name].band(*rows)

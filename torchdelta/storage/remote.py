@@ -15,6 +15,7 @@ import torch
 import xxhash
 from fsspec.asyn import sync
 
+from torchdelta.config import CONFIG
 from torchdelta.errors import Unreachable, describe
 from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size
 from torchdelta.storage.mapping import map_tensors
@@ -27,7 +28,6 @@ PART_BYTES = 8 << 20  # S3 takes parts of 5 MiB to 5 GiB,
 _MOST_PARTS = 10_000  # and so many for a file.
 _PARTS_AT_ONCE = 4
 _DELETIONS_AT_ONCE = 16
-REQUEST_SECONDS = 30.0  # And one more for each megabyte.
 
 
 class RemoteDirectory(Directory):
@@ -137,7 +137,7 @@ class RemoteDirectory(Directory):
         bucket = self._prefix.lstrip("/").partition("/")[0]
 
         def look_up() -> None:
-            sync(self._fs.loop, self._fs._info, bucket, timeout=REQUEST_SECONDS)
+            sync(self._fs.loop, self._fs._info, bucket, timeout=CONFIG.request_seconds)
 
         try:
             # Access may be to the prefix alone. Only a bucket that exists refuses.
@@ -183,7 +183,7 @@ class RemoteDirectory(Directory):
             if self._has_folders:
                 return getattr(fs, method)(key, *args, **options)
             # A client's own timeouts do not cover a store that stops taking what is sent.
-            timeout = REQUEST_SECONDS + nbytes / 1e6
+            timeout = CONFIG.request_seconds + nbytes / 1e6
             return sync(fs.loop, getattr(fs, f"_{method}"), key, *args, timeout=timeout, **options)
 
         return self._retry(verb, name, once)

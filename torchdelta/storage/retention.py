@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from itertools import filterfalse
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
-from torchdelta.errors import CheckpointError, Unusable
-from torchdelta.storage.finite import count_non_finite, last_finite
-from torchdelta.storage.log import COMPACT, COPY, VersionLog, manifest_name
-from torchdelta.storage.manifest import Manifest
+from msgspec.structs import replace
 
-_ABANDONED_AFTER = 24 * 3600  # Seconds. Whoever wrote a file so long ago will not name it now.
+from torchdelta.config import CONFIG
+from torchdelta.errors import CheckpointError, Damaged, Unusable
+from torchdelta.storage.finite import count_non_finite, last_finite
+from torchdelta.storage.log import (
+    COMPACT,
+    COPY,
+    VersionLog,
+    compaction_name,
+    has_label,
+    manifest_name,
+)
+from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.read_plan import walk
 
 
 class Garbage(NamedTuple):
@@ -24,39 +33,36 @@ class Garbage(NamedTuple):
     temporaries: tuple[str, ...] = ()
 
 
-class Foothold(NamedTuple):
-    """What a writer builds on: its last commit, and the version after which its copy began."""
-
-    tip: int
-    copying: int | None = None
-
-
-class _Needs(NamedTuple):
-    parent: int | None
-    paths: frozenset[str]
-
-
 class _Vanished(Exception):
     """Someone else deleted or compacted a version that was listed a moment ago."""
 
 
 class Retention:
+    """Finds and deletes garbage. It remembers what it has read, to ask little after each commit."""
+
     def __init__(self, log: VersionLog) -> None:
         self._log = log
-        self._needs: dict[int, _Needs] = {}
+        self._links: dict[int, Manifest] = {}  # Roots, with only what a walk needs.
+        self._paths: dict[int, frozenset[str]] = {}
         self._non_finite: dict[int, float] = {}
 
-    def find(self, keep: int | None, *, writer: Foothold | None = None) -> Garbage:
-        """Anyone but the writer spares what it may be using, and also looks for crashes' litter."""
+    def find(
+        self, keep: int | None, *, head: int | None = None, copying: int | None = None
+    ) -> Garbage:
+        """What the newest `keep` versions can do without.
+
+        The writer gives its `head`, and the version after which it began `copying` a new base.
+        Anyone else spares what the writer may be using, and also looks for crashes' litter.
+        """
         while True:
             with suppress(_Vanished):
-                return self._find(keep, writer)
+                return self._find(keep, head, copying)
 
-    def _find(self, keep: int | None, writer: Foothold | None) -> Garbage:
-        log, by_writer = self._log, writer is not None
-        # What came after the writer's tip may be a commit that it took for failed, and passed by.
-        folders = [number for number in log.folders() if not writer or number <= writer.tip]
-        known = self._needs if by_writer else {}  # It comes after each commit, so it asks little.
+    def _find(self, keep: int | None, head: int | None, copying: int | None) -> Garbage:
+        log, by_writer = self._log, head is not None
+        # What came after the writer's head may be a commit that it took for failed, and passed by.
+        folders = [number for number in log.folders() if head is None or number <= head]
+        known = self._links if by_writer else {}
         committed = [number for number in folders if number in known or log.has(number)]
         if not committed:
             return Garbage([], {})
@@ -64,15 +70,13 @@ class Retention:
         roots = committed[-keep:] if keep else list(committed)
         if keep and (way_back := last_finite(reversed(committed), self._count_non_finite)):
             roots.append(way_back)  # A run that diverges must not push it out.
-        if writer:
-            copying = writer.copying
-        else:
-            taken_over_at, tip = log.last_claim()
-            roots += [tip] if tip and tip in committed and taken_over_at >= committed[-1] else []
+        if not by_writer:
+            taken_over_at, head = log.last_takeover()
+            roots += [head] if head and head in committed and taken_over_at >= committed[-1] else []
             copying = self._copy_under_way(listed, committed, taken_over_at)
         roots += [number for number in committed if copying and number >= copying]
         needed = self._with_ancestors(roots, set(committed))
-        named = frozenset().union(*(self._needs_of(number).paths for number in needed))
+        named = frozenset().union(*(self._paths_of(n, only_base=by_writer) for n in needed))
         files = {}
         for number in folders:
             if number <= committed[-1] and not (by_writer and number in needed):
@@ -81,10 +85,9 @@ class Retention:
                     paths = [path for path in paths if not self._is_young(path, number == copying)]
                 if paths or number not in needed:
                     files[number] = paths
-        self._needs = {number: self._needs[number] for number in needed}
-        self._non_finite = {
-            number: self._non_finite[number] for number in needed & self._non_finite.keys()
-        }
+        for cache in (self._links, self._paths, self._non_finite):
+            for number in cache.keys() - needed:
+                del cache[number]
         notes = [] if by_writer else log.temporary_notes()
         temporaries = tuple(filterfalse(self._is_recent, notes))
         return Garbage([n for n in reversed(committed) if n not in needed], files, temporaries)
@@ -93,11 +96,8 @@ class Retention:
         for number in garbage.versions:
             self._log.directory.remove([manifest_name(number)], durable=True)
         self._log.directory.remove(garbage.temporaries)
-        doomed = set(garbage.versions)
         for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)
-            if number in doomed:  # A compaction that ended just now has put its manifest back.
-                self._log.remove(number, [manifest_name(number)])
             if progress:
                 progress(done, len(garbage.files))
 
@@ -108,7 +108,7 @@ class Retention:
         for number in reversed(committed):
             copies = [path for path in listed[number] if has_label(path, COPY)]
             if copies and number > taken_over_at:
-                later = (self._needs_of(other).paths for other in committed if other > number)
+                later = (self._paths_of(other) for other in committed if other > number)
                 is_named = any(not paths.isdisjoint(copies) for paths in later)
                 return None if is_named or not any(map(self._is_recent, copies)) else number
         return None
@@ -120,36 +120,56 @@ class Retention:
 
     def _is_recent(self, path: str) -> bool:
         try:
-            return time.time() - self._log.directory.modified(path) < _ABANDONED_AFTER
+            return time.time() - self._log.directory.modified(path) < CONFIG.abandoned_seconds
         except FileNotFoundError:  # Its writer is at work.
             return True
 
     def _with_ancestors(self, roots: Iterable[int], committed: set[int]) -> set[int]:
+        def read_parent(number: int) -> Manifest:
+            if number not in committed:
+                raise Damaged(f"{self._log.directory.path(manifest_name(number))} is missing.")
+            return self._link(number)
+
         needed: set[int] = set()
-        for number in roots:
-            while number not in needed:
-                needed.add(number)
-                if (parent := self._needs_of(number).parent) is None:
-                    break
-                if parent not in committed:
-                    raise self._orphaned(number, parent)
-                number = parent
+        for root in roots:
+            version = self._link(root)
+            try:
+                for version in walk(self._link(root), read_parent):
+                    if version.number in needed:
+                        break
+                    needed.add(version.number)
+            except Unusable as error:
+                raise self._orphaned(version, error) from error
         return needed
 
-    def _orphaned(self, number: int, parent: int) -> Exception:
+    def _orphaned(self, child: Manifest, error: Unusable) -> Exception:
         """Children are deleted first, so one that still needs a parent that has gone is broken."""
-        was_there = self._log.has(parent)
-        del self._needs[number]
-        if was_there or self._needs_of(number).parent is None:
-            return _Vanished()
-        return _refusal(f"{self._log.directory.path(manifest_name(parent))} is missing.")
+        self._links.clear()
+        self._paths.clear()
+        try:
+            list(islice(walk(self._manifest(child.number), self._log.manifest), 2))
+        except Unusable:
+            return _Vanished() if self._link(child.number).kind == "base" else _refusal(error)
+        return _Vanished()
 
-    def _needs_of(self, number: int) -> _Needs:
-        if number not in self._needs:
-            manifest = self._manifest(number)
-            parent = manifest.parent[0] if manifest.parent and manifest.kind == "delta" else None
-            self._needs[number] = _Needs(parent, frozenset(f.path for f in manifest.all_files))
-        return self._needs[number]
+    def _link(self, number: int) -> Manifest:
+        if number not in self._links:
+            root = self._manifest(number)
+            base_parts = root.base_parts and ()
+            self._links[number] = replace(root, tensors={}, parts=(), base_parts=base_parts)
+        return self._links[number]
+
+    def _paths_of(self, number: int, *, only_base: bool = False) -> frozenset[str]:
+        """The files that a version names. Only a base's can be outside its own folder."""
+        if only_base and self._link(number).base_parts is None:
+            return frozenset()
+        if number not in self._paths:
+            root = self._manifest(number)
+            parts = root.base_parts or () if only_base else root.all_parts
+            with self._reading(number):
+                files = self._log.files(root, parts)
+            self._paths[number] = frozenset(each.path for each in (*parts, *files))
+        return self._paths[number] | {compaction_name(number)}
 
     def _count_non_finite(self, number: int) -> float:
         if number not in self._non_finite:
@@ -157,20 +177,22 @@ class Retention:
         return self._non_finite[number]
 
     def _manifest(self, number: int) -> Manifest:
-        try:
+        with self._reading(number):
             return self._log.manifest(number)
+
+    @contextmanager
+    def _reading(self, number: int) -> Iterator[None]:
+        try:
+            yield
         except Unusable as error:
             if not self._log.has(number):
+                self._links.pop(number, None)
                 raise _Vanished from error
-            raise _refusal(str(error)) from error
+            raise _refusal(error) from error
 
 
-def _refusal(damage: str) -> CheckpointError:
+def _refusal(damage: Unusable) -> CheckpointError:
     return CheckpointError(
         f"{damage} Nothing is deleted, as older versions may be the only whole ones. Bring the "
         "file back from a copy, or go on from a whole step and then keep fewer versions."
     )
-
-
-def has_label(path: str, label: str) -> bool:
-    return path.rpartition("-")[2].startswith(label)

@@ -14,7 +14,6 @@ import torch
 from torchdelta.storage import layouts
 from torchdelta.storage.tensors import is_storable
 
-MAX_BYTES = 256 << 20
 _MOST_NESTING = 64
 MAX_DEPTH = 3 * _MOST_NESTING + 8  # A mapping takes three levels of JSON.
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import islice
 
-from torchdelta.errors import Damaged, Unusable
-from torchdelta.storage.chunks import fits
+from msgspec.structs import replace
+
+from torchdelta.errors import Unusable
+from torchdelta.storage.chunks import load_checked
 from torchdelta.storage.cover import not_covered
-from torchdelta.storage.log import VersionLog, manifest_name
-from torchdelta.storage.manifest import File, Manifest
+from torchdelta.storage.log import VersionLog, compaction_name, manifest_name
+from torchdelta.storage.manifest import File, Manifest, Part
+from torchdelta.storage.read_plan import walk
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`fault` is why the version cannot be restored. `step` is None if its manifest is damaged."""
+    """`fault` is why the version cannot be restored. `step` is None if its root is damaged."""
 
     number: int
     step: int | None
@@ -22,20 +26,23 @@ class Verdict:
 
 
 class Verification:
+    """Judges the versions oldest first, so that each takes over its parent's faults in one step."""
+
     def __init__(self, log: VersionLog, progress: Callable[[int, int], None]) -> None:
         self.verdicts: list[Verdict] = []
         self._log = log
         self._faults: dict[str, str | None] = {}
-        # For each version: its manifest, and the fault of each tensor that cannot be rebuilt.
+        # For each version: its root, and the fault of each tensor that cannot be rebuilt.
         self._broken: dict[int, tuple[Manifest, dict[str, str]]] = {}
         while True:
-            stamps = {number: log.stamp(number) for number in reversed(list(log.newest_first()))}
+            stamps = {number: self._stamp(number) for number in reversed(list(log.newest_first()))}
             self.verdicts, self._broken = [], {}
             for done, number in enumerate(stamps, 1):
                 self.verdicts.append(self._judge(number))
                 progress(done, len(stamps))
-            # A manifest goes or changes before its files do, so this tells damage from deletion.
-            stale = {v.number for v in self.verdicts if v.fault and _changed(log, v.number, stamps)}
+            # A root goes, or a record comes, before any file does. That tells deletion from damage.
+            faulty = (verdict.number for verdict in self.verdicts if verdict.fault)
+            stale = {n for n in faulty if stamps[n] is None or stamps[n] != self._stamp(n)}
             self.verdicts = [verdict for verdict in self.verdicts if verdict.number not in stale]
             if not stale or (self.verdicts and not self.damage and not any(map(log.has, stale))):
                 break
@@ -46,6 +53,10 @@ class Verification:
     def damage(self) -> list[str]:
         return list(dict.fromkeys(verdict.fault for verdict in self.verdicts if verdict.fault))
 
+    def _stamp(self, number: int) -> object:
+        root = self._log.stamp(number)
+        return root and (root, self._log.stamp(number, compaction_name))
+
     def _judge(self, number: int) -> Verdict:
         try:
             manifest = self._log.manifest(number)
@@ -53,64 +64,60 @@ class Verification:
             return Verdict(number, None, str(error))
         inherited = self._inherited_faults(manifest)
         broken = {name: fault for name, fault in inherited.items() if name not in manifest.whole}
-        broken.update(self._file_faults(manifest, manifest.all_files))
-        broken.update(self._gaps(manifest))
-        self._broken[number] = replace(manifest, files=(), foundation=None), broken
-        states = [self._fault(manifest, file) for file in manifest.files if not file.pieces]
-        return Verdict(number, manifest.step, next(filter(None, [*states, *broken.values()]), None))
+        own: list[str] = []
+        if manifest.kind == "base":
+            patched = manifest.tensors.keys() - manifest.whole
+            own += self._check(manifest, manifest.base_parts or (), patched, broken)
+        own += self._check(manifest, manifest.parts, set(manifest.whole), broken)
+        self._broken[number] = replace(manifest, parts=()), broken
+        return Verdict(number, manifest.step, next(iter([*own, *broken.values()]), None))
+
+    def _check(
+        self, manifest: Manifest, parts: Sequence[Part], whole: set[str], broken: dict[str, str]
+    ) -> list[str]:
+        """Returns the faults of those parts' files, and adds the tensors that they break."""
+        files, faults, unread = [], [], set[str]()
+        for part in parts:
+            try:
+                files += self._log.files(manifest, [part])
+            except Unusable as error:
+                faults.append(str(error))
+                unread.update(manifest.tensors_in(part.extents))
+                broken.update(dict.fromkeys(manifest.tensors_in(part.extents), faults[-1]))
+        for file in files:
+            if fault := self._fault(manifest, file):
+                faults.append(fault)
+                broken.update({chunk.tensor: fault for chunk in file.chunks})
+        for name in not_covered(manifest, files, whole - unread):
+            broken[name] = self._about(manifest, f"lacks part of {name}")
+        return faults
 
     def _inherited_faults(self, manifest: Manifest) -> dict[str, str]:
-        if manifest.parent is None or manifest.kind == "base":
-            return {}
-        number, id = manifest.parent
-        parent, broken = self._broken.get(number, (None, {}))
-        if parent and parent.id == id:
-            unlike = {
-                name: self._about(manifest, f"has another {name} than its parent")
-                for name in manifest.tensors
-                if not manifest.stores_alike(parent, name)
-            }
-            return unlike | {
-                name: fault for name, fault in broken.items() if name in manifest.tensors
-            }
-        try:
-            self._log.manifest(number)
-            fault = f"{self._log.directory.path(manifest_name(number))} is from another run."
-        except Unusable as error:
-            fault = str(error)
-        return dict.fromkeys(manifest.tensors, fault)
+        def read(number: int) -> Manifest:
+            return self._broken[number][0] if number in self._broken else self._log.manifest(number)
 
-    def _gaps(self, manifest: Manifest) -> dict[str, str]:
-        gaps = not_covered(manifest, manifest.files, manifest.whole)
-        if manifest.kind == "base":
-            rest = manifest.tensors.keys() - manifest.whole
-            gaps += not_covered(manifest, manifest.foundation or (), rest)
-        return {name: self._about(manifest, f"lacks part of {name}") for name in gaps}
+        try:
+            parent = next(islice(walk(manifest, read), 1, None), None)
+        except Unusable as error:
+            return dict.fromkeys(manifest.tensors, str(error))
+        if parent is None:
+            return {}
+        unlike = {
+            name: self._about(manifest, f"has another {name} than its parent")
+            for name in manifest.tensors
+            if not manifest.stores_alike(parent, name)
+        }
+        _, broken = self._broken.get(parent.number, (parent, {}))
+        return unlike | {name: broken[name] for name in manifest.tensors if name in broken}
 
     def _about(self, manifest: Manifest, fault: str) -> str:
         return f"{self._log.directory.path(manifest_name(manifest.number))} {fault}."
-
-    def _file_faults(self, manifest: Manifest, files: Sequence[File]) -> dict[str, str]:
-        return {
-            piece.tensor: fault
-            for file in files
-            if (fault := self._fault(manifest, file))
-            for piece in file.pieces
-        }
 
     def _fault(self, manifest: Manifest, file: File) -> str | None:
         if file.path not in self._faults:
             self._faults[file.path] = None
             try:
-                entries = self._log.load(file)
-                for piece in file.pieces:
-                    if not fits(piece, entries, manifest):
-                        where = self._log.directory.path(file.path)
-                        raise Damaged(f"{where} does not fit {piece.tensor}.")
+                load_checked(self._log, manifest, file)
             except Unusable as error:
                 self._faults[file.path] = str(error)
         return self._faults[file.path]
-
-
-def _changed(log: VersionLog, number: int, stamps: dict[int, object]) -> bool:
-    return stamps[number] is None or log.stamp(number) != stamps[number]

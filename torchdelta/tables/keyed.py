@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from torchdelta.embeddings import KVTable, KVTensor, ZchTable
+from torchdelta.embeddings.handles import KVTensor
+from torchdelta.embeddings.kv_table import KVTable
+from torchdelta.embeddings.zch_table import ZchTable
 from torchdelta.tables.base import OnChange, Records, RecordTable, SlotTable, Table
 from torchdelta.tables.layout import Layout
 

@@ -10,19 +10,15 @@ if not all(map(find_spec, ("torchrec", "fbgemm_gpu"))):
 
 from torchdelta.torchrec.cpu_reset import supply_cpu_reset
 from torchdelta.torchrec.pipelines import progress
-from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
-from torchdelta.torchrec.planning import plan, stored_name
+from torchdelta.torchrec.planning import plan
 from torchdelta.torchrec.recorded_plans import recorded_plan
 from torchdelta.torchrec.trec_tracker import TrecTracker
 
 __all__ = [
     "TrecTracker",
     "plan",
-    "plan_from_json",
-    "plan_to_json",
     "progress",
     "recorded_plan",
-    "stored_name",
 ]
 
 supply_cpu_reset()

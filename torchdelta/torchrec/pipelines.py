@@ -7,7 +7,7 @@ from typing import Any
 
 from torchrec.distributed.train_pipeline import TrainPipeline
 
-from torchdelta.pipeline import Stage, controller_of
+from torchdelta.pipeline.stage import Stage, controller_of
 
 
 def progress(pipeline: TrainPipeline, batches: Stage) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from torchrec.distributed.planner.types import StorageReservation
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardedModule
 
-from torchdelta.comm import Team
+from torchdelta.coordination.rendezvous import Group
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def checked_inputs(
     storage_reservation: StorageReservation | None,
     **search: Any,
 ) -> Inputs:
-    size = Team.of(group).size
+    size = Group.of(group).size
     topology = _topology_of(group, size) if topology is None else topology
     batch_size = BATCH_SIZE if batch_size is None else batch_size
     constraints = {} if constraints is None else constraints

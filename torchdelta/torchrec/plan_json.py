@@ -10,6 +10,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, cast
 
+import msgspec
 from torch.distributed._shard.metadata import ShardMetadata
 from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardingSpec
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel
@@ -26,8 +27,7 @@ _SHARDING_TYPES = {kind.value for kind in ShardingType}
 _KERNELS = {kernel.value for kernel in (*EmbeddingComputeKernel, *ComputeKernel)}
 
 
-@dataclasses.dataclass
-class _Shard:
+class _Shard(msgspec.Struct, forbid_unknown_fields=True):
     offsets: list[int]
     sizes: list[int]
     placement: str | None = None
@@ -55,11 +55,15 @@ def plan_to_json(plan: ShardingPlan) -> dict[str, Any]:
 def plan_from_json(data: dict[str, Any]) -> ShardingPlan:
     """The reverse of `plan_to_json`. Not collective. Raises ValueError for anything else."""
     modules = {}
-    for path, tables in _expect(data, dict, "the plan").items():
+    for path, tables in _checked(data, dict[str, Any], "the plan").items():
         modules[path] = EmbeddingModuleShardingPlan()
-        for name, fields in _expect(tables, dict, path).items():
+        for name, fields in _checked(tables, dict[str, Any], path).items():
             where = f"{path}.{name}"
-            sharding = modules[path][name] = _read(fields, ParameterSharding, where)
+            declared = _checked(fields, _schema(ParameterSharding), where)
+            try:
+                sharding = modules[path][name] = _build(declared, ParameterSharding)
+            except Exception as error:  # Their checks raise assertions and runtime errors too.
+                raise ValueError(f"{where} is not valid: {error}") from error
             if sharding.sharding_type not in _SHARDING_TYPES:
                 raise ValueError(f"{where} has a sharding type that this TorchRec lacks")
             if sharding.compute_kernel not in _KERNELS:
@@ -126,50 +130,45 @@ def _unwritable(value: Any, where: str) -> TypeError:
     )
 
 
-def _read(value: Any, hint: Any, where: str) -> Any:
-    if type(value) is hint and hint in (int, str):
-        return value
-    kind = _required(hint)
-    if value is None and kind is not hint:
-        return None
+@cache
+def _schema(hint: Any) -> Any:
+    """The msgspec type of the JSON that `_write` makes for an annotation."""
+    kind: Any = _required(hint)
     if kind is ShardingSpec:
-        return _build(_spec, where, shards=_read(value, list[_Shard], where))
-    if (sequence := typing.get_origin(kind)) in (list, tuple):
-        hints = _item_hints(kind, len(_expect(value, list, where)))
-        if len(hints) != len(value):
-            raise ValueError(f"{where} should have {len(hints)} items")
-        return sequence(_read(item, inner, where) for item, inner in zip(value, hints, strict=True))
-    if isinstance(kind, type) and issubclass(kind, Enum):
-        if _expect(value, str, where) not in kind.__members__:
-            raise ValueError(f"{where} is not a {kind.__name__} of this TorchRec")
-        return kind[value]
-    if known := _fields(kind):
-        if unknown := _expect(value, dict, where).keys() - known.keys():
-            raise ValueError(f"{where} has {unknown.pop()!r}, which this TorchRec lacks")
-        fields = {key: _read(item, known[key], f"{where}.{key}") for key, item in value.items()}
-        return _build(kind, where, **fields)
-    # People write `load_factor=1` and `l2_cache_size=0.5`, and TorchRec takes both.
-    is_number = kind in (int, float) and type(value) in (int, float)
-    return (
-        value if is_number and (kind is float or kind is not hint) else _expect(value, kind, where)
-    )
+        declared: Any = list[_Shard]
+    elif (sequence := typing.get_origin(kind)) in (list, tuple):
+        declared = sequence[tuple(a if a is ... else _schema(a) for a in typing.get_args(kind))]
+    elif isinstance(kind, type) and issubclass(kind, Enum):
+        declared = typing.Literal[tuple(kind.__members__)]
+    elif known := _fields(kind):
+        fields = [
+            (name, _schema(each) | msgspec.UnsetType, msgspec.UNSET) for name, each in known.items()
+        ]
+        declared = msgspec.defstruct(kind.__name__, fields, forbid_unknown_fields=True)
+    elif kind is float or (kind is int and kind is not hint):
+        declared = int | float  # People write `load_factor=1` and `l2_cache_size=0.5`.
+    else:
+        declared = kind if kind in (int, str, bool) else type(None)
+    return declared if kind is hint else declared | None
 
 
-def _spec(shards: list[_Shard]) -> EnumerableShardingSpec:
-    return EnumerableShardingSpec(
-        [ShardMetadata(shard.offsets, shard.sizes, shard.placement) for shard in shards]
-    )
-
-
-def _build(make: Any, where: str, /, **fields: Any) -> Any:
+def _checked(value: Any, declared: Any, where: str) -> Any:
     try:
-        return make(**fields)
-    except Exception as error:  # Their checks raise assertions and runtime errors too.
-        raise ValueError(f"{where} is not valid: {error}") from error
+        return msgspec.convert(value, declared)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{where} is not a plan of this TorchRec: {error}") from None
 
 
-def _expect(value: Any, kind: Any, where: str) -> Any:
-    if type(value) is not kind:
-        wanted = getattr(kind, "__name__", kind)
-        raise ValueError(f"{where} should be of type {wanted}, not {type(value).__name__}")
-    return value
+def _build(value: Any, hint: Any) -> Any:
+    """TorchRec's object for a value of that annotation's `_schema`."""
+    kind: Any = _required(hint)
+    if kind is ShardingSpec and value is not None:
+        return EnumerableShardingSpec(
+            [ShardMetadata(s.offsets, s.sizes, s.placement) for s in value]
+        )
+    if isinstance(value, msgspec.Struct):
+        given = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not msgspec.UNSET}
+        return kind(**{name: _build(item, _fields(kind)[name]) for name, item in given.items()})
+    if isinstance(value, list | tuple):
+        return type(value)(map(_build, value, _item_hints(kind, len(value))))
+    return kind[value] if isinstance(value, str) and issubclass(kind, Enum) else value

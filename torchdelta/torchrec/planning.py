@@ -17,7 +17,8 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from torchrec.distributed.planner.types import Partitioner, PerfModel, Proposer, StorageReservation
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 
-from torchdelta.comm import Channel, Team
+from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.rendezvous import Group
 from torchdelta.errors import (
     PlanFileError,
     PlanMismatchError,
@@ -68,7 +69,7 @@ def plan(
         raise ValueError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"`group` must be a process group that this rank is in, not {group!r}.")
-    team, failures = Team.of(group), list[Exception]()
+    members, failures = Group.of(group), list[Exception]()
 
     def failed(error: Exception, rank: int) -> dict[str, Any]:
         failures.append(error)
@@ -76,9 +77,9 @@ def plan(
 
     def decide(reports: list[dict[str, Any]]) -> dict[str, Any]:
         try:
-            return _objection(reports, team) or _obtain(inputs, plans, job, replan)
+            return _objection(reports, members) or _obtain(inputs, plans, job, replan)
         except Exception as error:
-            return failed(error, team.rank)
+            return failed(error, members.rank)
 
     try:
         plans = store if isinstance(store, PlanStore) else PlanStore(store)
@@ -96,11 +97,11 @@ def plan(
         )
         report = {"job": repr(job), "tables": _digest(inputs.shapes())}
     except Exception as error:
-        report = failed(error, team.rank)
-    with closing(Channel(team, "plan", step=0, timeout=timeout)) as channel:
-        answer = channel.exchange("planning", report, decide, step=0, timeout=timeout)
-        # If the others gave up while it planned, this is how the first rank learns of it.
-        channel.exchange("planning", None, lambda _: None, step=0, timeout=timeout)
+        report = failed(error, members.rank)
+    # By the exchange at the block's end, the first rank learns if the others gave up on it.
+    with closing(Coordinator(members, "plan", timeout)) as coordinator:  # noqa: SIM117
+        with coordinator.together("planning", 0):
+            answer = coordinator.exchange(report, decide)
     if "error" in answer:
         raise _SHARED_ERRORS[answer["error"]](answer["text"]) from next(iter(failures), None)
     # The first rank rebuilds it too, so that the run that planned is like every later one.
@@ -140,16 +141,16 @@ def _fault(error: Exception, where: str) -> dict[str, Any]:
     return {"error": _SHARED_ERRORS.index(TorchDeltaError), "text": f"{where}: {describe(error)}"}
 
 
-def _objection(reports: list[dict[str, Any]], team: Team) -> dict[str, Any] | None:
-    by_rank = dict(zip(team.ranks, reports, strict=True))
+def _objection(reports: list[dict[str, Any]], members: Group) -> dict[str, Any] | None:
+    by_rank = dict(zip(members.ranks, reports, strict=True))
     if first := next((report for report in reports if "error" in report), None):
         ranks = [rank for rank, report in by_rank.items() if report == first]
-        place = "" if len(ranks) == team.size else f"on {name_ranks(ranks)}: "
+        place = "" if len(ranks) == members.size else f"on {name_ranks(ranks)}: "
         return {**first, "text": place + first["text"]}
     for key, what in [("job", "another job name"), ("tables", "other tables")]:
         if ranks := [rank for rank, report in by_rank.items() if report[key] != reports[0][key]]:
             raise ValueError(
-                f"{name_ranks(ranks)} passed {what} than rank {team.rank}. "
+                f"{name_ranks(ranks)} passed {what} than rank {members.rank}. "
                 "Every rank must call `plan` with the same model, sharders and job."
             )
     return None

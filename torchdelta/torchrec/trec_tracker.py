@@ -14,7 +14,7 @@ from torchdelta.arrays import Ints
 from torchdelta.tables.base import RowTable, SlotTable, Table
 from torchdelta.torchrec.kernels import rows_hit
 from torchdelta.torchrec.tables import ShardedTable
-from torchdelta.tracking import DeltaTracker
+from torchdelta.tracking.delta_tracker import DeltaTracker
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.row_tracker import RowTracker
 from torchdelta.tracking.table_tracker import TableTracker

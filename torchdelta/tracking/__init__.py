@@ -1,14 +1,5 @@
 """Which rows changed, for each consumer."""
 
-from torchdelta.tracking.base import Delta, ModelDeltaTracker, TrackingMode, UniqueRows
-from torchdelta.tracking.delta_tracker import DeltaTracker
-from torchdelta.tracking.raw_id_tracker import RawIdTracker
+from torchdelta.tracking.base import Delta
 
-__all__ = [
-    "Delta",
-    "DeltaTracker",
-    "ModelDeltaTracker",
-    "RawIdTracker",
-    "TrackingMode",
-    "UniqueRows",
-]
+__all__ = ["Delta"]

@@ -1,0 +1,47 @@
+"""When a version is due."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+
+from torchdelta.arguments import is_whole
+from torchdelta.pipeline.hooks import Boundary
+
+
+class Schedule:
+    """`every` so many steps or so much time, and at an epoch's end unless that step is done."""
+
+    def __init__(self, every: int | timedelta) -> None:
+        if not (is_whole(every) or isinstance(every, timedelta)):
+            raise TypeError(f"`every` must be a number of steps or a timedelta, not {every!r}.")
+        if (every.total_seconds() if isinstance(every, timedelta) else every) <= 0:
+            raise ValueError(f"`every` must be positive, not {every!r}.")
+        self._every, self._clock = every, time.monotonic
+        self.is_timed = isinstance(every, timedelta)
+        self._last_step: int | None = None
+        self._last_time = self._clock()
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether this rank's clock calls for a version. The other ranks' may not yet."""
+        every = self._every
+        return (
+            isinstance(every, timedelta)
+            and self._clock() - self._last_time >= every.total_seconds()
+        )
+
+    def due(self, boundary: Boundary) -> bool:
+        """Whether the step calls for one, which it does on all ranks alike."""
+        if boundary.end_of_epoch:
+            return boundary.step != self._last_step
+        if boundary.step != self._last_step:
+            self._last_step = None
+        return not isinstance(self._every, timedelta) and boundary.step % self._every == 0
+
+    def is_done(self, step: int) -> bool:
+        return step == self._last_step
+
+    def done(self, step: int | None) -> None:
+        """Notes the step that is now stored, or None if no step is known to be."""
+        self._last_step, self._last_time = step, self._clock()

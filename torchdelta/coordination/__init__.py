@@ -1,0 +1,1 @@
+"""How ranks reach a decision together, or fail together."""

@@ -33,7 +33,13 @@ def tracking(names, block):
     assert_same(refreshed["users"], names["batch"]["user"].unique())
 
 
-def checkpoints(names, block):
+def checkpoints(names, no_stage, block):
+    (first := Path.cwd() / "no-stage").mkdir()
+    for expected in (range(1, 251), ()):
+        found = setting(first) | {"batch_for": int}
+        exec(no_stage, found | {"train_step": (trained := []).append})
+        assert trained == list(expected)
+
     def run(folder, *crashes):
         reported, crashes = [], list(crashes)
 
@@ -51,7 +57,7 @@ def checkpoints(names, block):
         assert not crashes
         return reported
 
-    folder = Path.cwd()
+    folder = first.parent
     assert run(folder, 120, 160) == [74.5] * 4  # The second crash repeats an epoch's end.
     assert run(folder) == [74.5]
 

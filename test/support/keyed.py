@@ -99,7 +99,7 @@ class OptimizerTracker(td.ModelDeltaTracker):
 
     def before_step(self, *_):
         for name, table in self.tables.items():
-            rows = table.weight.grad._indices()[0] + getattr(table, "row_offset", 0)
+            rows = table.weight.grad.to_sparse(1)._indices()[0] + getattr(table, "row_offset", 0)
             for window in self.windows.values():
                 if name in window:
                     window[name].update(rows.tolist())

@@ -13,6 +13,8 @@ from torchdelta.arguments import is_whole
 
 
 class SignalFlag:
+    """Catches the signals from `install` to `release`, and remembers that one came."""
+
     def __init__(self, signals: int | Iterable[int] | None) -> None:
         given = [] if signals is None else signals if isinstance(signals, Iterable) else [signals]
         self.signals = list(map(_checked, given))

@@ -59,13 +59,15 @@ def run(options: argparse.Namespace) -> int:
     if left_out := [key for key in model.state if key not in tensors]:
         print(f"Left out, as they are not dense tensors: {', '.join(left_out)}.", file=sys.stderr)
     total = sum(spec.nbytes for spec, _ in tensors.values())
-    draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}.tmp")
+    temporary = file.with_name(f"{file.name}.{secrets.token_hex(8)}.tmp")
     try:
         with progress_bars() as show:
-            _WRITERS[options.format](tensors, draft, lambda done: show("exporting", done, total))
-        draft.replace(file)
+            _WRITERS[options.format](
+                tensors, temporary, lambda done: show("exporting", done, total)
+            )
+        temporary.replace(file)
     finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        shutil.rmtree(temporary) if temporary.is_dir() else temporary.unlink(missing_ok=True)
     step = model.chain.manifest.step
     nbytes = sum(part.stat().st_size for part in (file.iterdir() if file.is_dir() else [file]))
     if options.json:

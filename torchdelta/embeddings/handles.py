@@ -139,12 +139,12 @@ def take_checkpoint(database: Database) -> RocksDBCheckpointHandle:
     path = _new_path(database.path)
     try:
         database.checkpoint(path)
-        claim = _claim(path)
+        lock = _lock(path)
     except BaseException:
         shutil.rmtree(path, ignore_errors=True)
         raise
     handle = RocksDBCheckpointHandle(path)
-    handle._delete = weakref.finalize(handle, _delete, path, claim, os.getpid())
+    handle._delete = weakref.finalize(handle, _delete, path, lock, os.getpid())
     return handle
 
 
@@ -152,7 +152,7 @@ def sweep_checkpoints(database: Database) -> None:
     """Deletes the checkpoints of processes that were killed before they could release them."""
     for path in database.path.parent.glob(f"{database.path.name}.handle-*"):
         with suppress(OSError):
-            _delete(path, _claim(path), os.getpid())
+            _delete(path, _lock(path), os.getpid())
 
 
 def discard(path: Path, database: Path) -> None:
@@ -164,7 +164,7 @@ def _new_path(database: Path) -> Path:
     return database.with_name(f"{database.name}.handle-{secrets.token_hex(6)}")
 
 
-def _claim(path: Path) -> int:
+def _lock(path: Path) -> int:
     """Locks a directory until the descriptor is closed or the process dies."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -177,7 +177,7 @@ def _claim(path: Path) -> int:
     return descriptor
 
 
-def _delete(path: Path, claim: int, pid: int) -> None:
+def _delete(path: Path, lock: int, pid: int) -> None:
     if os.getpid() == pid:  # A forked loader worker must leave its parent's files alone.
         shutil.rmtree(path, ignore_errors=True)
-        os.close(claim)
+        os.close(lock)

@@ -1,4 +1,4 @@
-"""Dealing the buckets of a model's keyed tables to the ranks."""
+"""Spreading the buckets of a model's keyed tables over the ranks."""
 
 from __future__ import annotations
 

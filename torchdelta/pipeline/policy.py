@@ -67,14 +67,6 @@ class _Clock:
     warned: bool = False
 
 
-class _Wait(NamedTuple):
-    number: int
-    step: int
-    topic: str | None
-    exchanges: int
-    left: bool
-
-
 class SyncPolicy:
     """Decides each round from the ranks' statuses and the time. It neither waits nor talks."""
 
@@ -170,7 +162,7 @@ class SyncPolicy:
             gone = [rank for rank in late if self._is_gone(self._statuses[rank], wait.number)]
             if gone and not wait.left:
                 return self._early_exit(gone)
-            key = (wait.number, wait.step)
+            key = (wait.number, wait.waiting)
             clock = self._clocks.setdefault(key, _Clock())
             if key in was_ticking and key not in self._ticking:
                 self._tick(clock, now - self._last_round)
@@ -181,27 +173,27 @@ class SyncPolicy:
         self._clocks = {key: clock for key, clock in self._clocks.items() if key > trained}
         return None
 
-    def _waits(self) -> Iterator[tuple[_Wait, list[int]]]:
-        """Each thing that some rank waits for, with the ranks that hold it up."""
+    def _waits(self) -> Iterator[tuple[RankStatus, list[int]]]:
+        """For each thing that ranks wait for: one of them, and the ranks that hold it up."""
         paused = any(status.paused and status.waiting for status in self._statuses.values())
         waits = {
-            _Wait(s.number, s.waiting, s.topic, s.exchanges if s.topic else 0, s.left): None
+            (s.number, s.waiting, s.topic, s.exchanges if s.topic else 0, s.left): s
             for s in self._statuses.values()
             if s.waiting
         }
-        for wait in sorted(waits, key=lambda wait: wait[:2]):
+        for wait in sorted(waits.values(), key=lambda wait: (wait.number, wait.waiting)):
             late = [rank for rank, status in self._statuses.items() if self._holds_up(status, wait)]
             if late or paused:
                 yield wait, late
 
-    def _holds_up(self, status: RankStatus, wait: _Wait) -> bool:
+    def _holds_up(self, status: RankStatus, wait: RankStatus) -> bool:
         if wait.topic:
             return status.exchanges < wait.exchanges
-        if wait.number == self._number and (self._is_over or wait.step <= self._agreed):
+        if wait.number == self._number and (self._is_over or wait.waiting <= self._agreed):
             return False
         if status.number != wait.number or status.left:
             return True
-        return status.ready < wait.step and not status.exhausted
+        return status.ready < wait.waiting and not status.exhausted
 
     @staticmethod
     def _is_gone(status: RankStatus, number: int) -> bool:
@@ -214,15 +206,15 @@ class SyncPolicy:
         clock.stopped += stopped
         clock.stopped_by.update({rank: round(1000 * elapsed * x) for rank, x in shares.items()})
 
-    def _read_clock(self, clock: _Clock, wait: _Wait, late: list[int]) -> Fault | None:
+    def _read_clock(self, clock: _Clock, wait: RankStatus, late: list[int]) -> Fault | None:
         if clock.stopped > self._pause_timeout:
             # Every rank runs hooks for a moment; name those that took real time.
             least = max(clock.stopped_by.values()) / 20
             return self._blame(
                 [rank for rank, time in clock.stopped_by.items() if time >= least],
                 f"stayed paused, in hooks or in a replay for over {self._pause_timeout:g} s before "
-                f"step {wait.step:,}. Call `resume()`, or raise `pause_timeout`.",
-                wait.step,
+                f"step {wait.waiting:,}. Call `resume()`, or raise `pause_timeout`.",
+                wait.waiting,
                 is_timeout=True,
             )
         if not late:
@@ -232,7 +224,7 @@ class SyncPolicy:
             is_data = wait.topic is None and not self._is_training(late)
             cure = "data source" if is_data else "training step and its calls"
             text += f" Check that rank's {cure}, or raise `timeout`."
-            return self._blame(late, text, wait.step, is_timeout=True)
+            return self._blame(late, text, wait.waiting, is_timeout=True)
         if not clock.warned and clock.running > min(self._timeout / 3, _LATEST_WARNING):
             clock.warned = True
             text = self._lateness(wait, late, f"{clock.running:.1f}")
@@ -243,13 +235,13 @@ class SyncPolicy:
         """Whether the trainers are what is late, and not their sources."""
         return not any(self._statuses[rank].asked for rank in late)
 
-    def _lateness(self, wait: _Wait, late: list[int], seconds: str) -> str:
+    def _lateness(self, wait: RankStatus, late: list[int], seconds: str) -> str:
         lack = f"had not reached {wait.topic} before" if wait.topic else "had no batch for"
         if not wait.topic and self._is_training(late):
             lack = f"had not got past step {self._statuses[late[0]].step:,}, holding up"
         ready = set(self._ranks).difference(late)
         others = f" ({name_ranks(ready)} {'was' if len(ready) == 1 else 'were'} ready)"
-        return f"{lack} step {wait.step:,} after {seconds} s{others if ready else ''}."
+        return f"{lack} step {wait.waiting:,} after {seconds} s{others if ready else ''}."
 
     def _blame(
         self, ranks: list[int], text: str, step: int | None = None, *, is_timeout: bool = False

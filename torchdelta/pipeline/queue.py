@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchdelta import interrupts
 from torchdelta.coordination.clock import PauseClock
@@ -49,14 +49,6 @@ class _Pass:
     @property
     def is_closed(self) -> bool:
         return self.is_left or self.is_finished
-
-
-class Leftover(NamedTuple):
-    """What a pass had fetched when it was closed, and the ranks whose data had ended, if any."""
-
-    batches: list[Fetched]
-    is_exhausted: bool
-    exhausted_ranks: Sequence[int]
 
 
 class PrefetchQueue:
@@ -98,6 +90,16 @@ class PrefetchQueue:
     @property
     def must_wait(self) -> bool:
         return bool(self._holds or self._notice or self._pass.agreed == self._pass.taken)
+
+    @property
+    def exhausted_ranks(self) -> Sequence[int]:
+        """Those whose data ended the latest pass, if that is agreed."""
+        return self._pass.exhausted_ranks or ()
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether this rank's source has given all that it had."""
+        return self._pass.is_exhausted
 
     def open(self, reader: Reader, step: int, epoch: int) -> None:
         """Begins a pass after `step`."""
@@ -162,25 +164,25 @@ class PrefetchQueue:
             if linger:
                 self._await_prefetcher(lambda: current.answered_at, linger)
 
-    def close(
-        self, rewind: Callable[[Leftover], Callable[[], None] | None], *, waits: bool
-    ) -> Leftover:
-        """Ends the pass. Unless its end is agreed, the other ranks learn that this one left.
+    def close(self, undo: Callable[[], None] | None, *, waits: bool) -> list[Fetched]:
+        """Ends the pass, and returns the batches that were fetched and not taken.
+
+        Unless its end is agreed, the other ranks learn that this one left.
 
         Args:
-            rewind: Gives what undoes the reading ahead, if anything must.
+            undo: Undoes any reading ahead.
             waits: Whether to wait until the source is closed, unless a fetch is in flight.
         """
         with self._lock:
             current = self._pass
             current.is_finished = current.is_decided and current.taken == current.agreed
             current.is_left = not current.is_finished
-            if self.has_read_ahead and not self._notice and (undo := rewind(self._leftover())):
+            if self.has_read_ahead and not self._notice and undo:
                 # At once if possible, so as not to undo a seeding that the program does next.
                 if not self._await_prefetcher(lambda: not self._is_fetching, _SETTLE):
                     current.rewind = undo
                 undo()
-            leftover = self._leftover()
+            leftover = list(current.batches)
             current.batches.clear()
             self._wake_all()
             if waits and not self._is_fetching:
@@ -324,10 +326,6 @@ class PrefetchQueue:
                 current.agreed = min(decision.agreed, current.ready)
                 current.exhausted_ranks, current.fault = decision.exhausted, decision.source_fault
                 self._for_callers.notify_all()
-
-    def _leftover(self) -> Leftover:
-        current = self._pass
-        return Leftover(list(current.batches), current.is_exhausted, current.exhausted_ranks or ())
 
     def _has_news(self) -> bool:
         """A round agrees on nothing until every rank has the next batch, or knows it has none."""

@@ -25,7 +25,7 @@ from torchdelta.pipeline import rng
 from torchdelta.pipeline.policy import ShutdownNotice
 from torchdelta.pipeline.position import Phase, Position, SourceState
 from torchdelta.pipeline.prefetcher import Prefetcher
-from torchdelta.pipeline.queue import Leftover, PrefetchQueue
+from torchdelta.pipeline.queue import PrefetchQueue
 from torchdelta.pipeline.rounds import Rounds
 from torchdelta.pipeline.sources import Fetched, default_prefetch, read_pass
 
@@ -159,15 +159,10 @@ class StageRuntime:
         source, self.source = self.source, None
         if source is None:
             return
-
-        def rewind(leftover: Leftover) -> Callable[[], None] | None:
-            # Or the next pass would depend on how far the prefetch happened to get.
-            has_ended = at_end and self.coordinator.group.rank in leftover.exhausted_ranks
-            if has_ended or not (self._last_state and self._last_state.generators):
-                return None
-            states = self._last_state.generators
-            return partial(rng.set_generators, rng.generators_of(source), states)
-
+        # Or the next pass would depend on how far the prefetch happened to get.
+        has_ended = at_end and self.coordinator.group.rank in self.queue.exhausted_ranks
+        states = self._last_state.generators if self._last_state and not has_ended else ()
+        rewind = partial(rng.set_generators, rng.generators_of(source), states) if states else None
         # On demand, a source's `finally` is its own code too, and must not run beside the loop.
         leftover = self.queue.close(rewind, waits=not self._depth)
         if at_end:
@@ -237,11 +232,11 @@ class StageRuntime:
         if not can_go_on:
             raise self.coordinator.error(is_shut_down=self.queue.is_shut_down)
 
-    def _count_dropped(self, source: Any, leftover: Leftover) -> None:
-        dropped = len(leftover.batches)
-        if not leftover.is_exhausted:
+    def _count_dropped(self, source: Any, leftover: list[Fetched]) -> None:
+        dropped = len(leftover)
+        if leftover and not self.queue.is_exhausted:
             with suppress(TypeError, NotImplementedError):
-                taken = leftover.batches[0].state.offset - 1
+                taken = leftover[0].state.offset - 1
                 dropped = max(dropped, len(source) - taken)
         self.dropped += dropped
         if self._epoch_begun is not None and not self._has_taken:
@@ -249,5 +244,5 @@ class StageRuntime:
                 "Epoch %d is empty on all ranks, because %s had no batch. Check the sharding, and "
                 "that the source can be iterated more than once.",
                 self._epoch_begun,
-                name_ranks(leftover.exhausted_ranks),
+                name_ranks(self.queue.exhausted_ranks),
             )

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -30,12 +30,7 @@ from torchdelta.tracking.base import HOOK_CONSUMERS, Delta, ModelDeltaTracker
 
 logger = logging.getLogger("torchdelta")
 
-
-class _InFlight(NamedTuple):
-    manifest: Manifest
-    delta: Delta
-    growth: Growth
-    ended_rebase: Rebase | None
+_SLOW_STORE = "Check the store, or raise the stage's `pause_timeout` or with no stage `timeout`."
 
 
 class SnapshotEngine:
@@ -57,7 +52,8 @@ class SnapshotEngine:
         self._growth, self._timeout = Growth(), 0.0
         self._next_number: int | None = None  # Known once the log is ours.
         self._may_be_taken = self._has_restored = False
-        self._in_flight: _InFlight | None = None
+        # The version being written, its rows, its chain's growth, and any copy that it ends.
+        self._in_flight: tuple[Manifest, Delta, Growth, Rebase | None] | None = None
         self._rebase: Rebase | None = None
         self._lead: int | None = None  # The patches written during the last rebase.
         # It is set while rows are taken, and neither given back nor in flight. So an exception
@@ -124,7 +120,7 @@ class SnapshotEngine:
             # 3. Write, and 4. commit, behind training. Each rank's `Writer` stores its files, and
             # in one exchange the leader commits the root and tells all the outcome.
             self._submit(coordinator, manifest, plan, share, staged, delta)
-        self._await_model(staged)
+        self._await_model(manifest, staged)
         if self.head is None:  # Until a first version is durable, there is nothing to go back to.
             self.wait()
         return True
@@ -173,7 +169,7 @@ class SnapshotEngine:
         if not self._writer.cleanup.finish(self._timeout):
             raise CheckpointError(
                 f"Old versions are still being deleted from {self.log} after {self._timeout:g} s. "
-                "Check the store, or raise the stage's `pause_timeout`."
+                f"{_SLOW_STORE}"
             )
 
     def cancel_rebase(self) -> None:
@@ -291,14 +287,13 @@ class SnapshotEngine:
         self._writer.submit(
             channel, manifest, staged, rebase, self._timeout, ends_rebase=ends_rebase
         )
-        self._in_flight = _InFlight(manifest, delta, plan.growth, rebase if ends_rebase else None)
+        self._in_flight = manifest, delta, plan.growth, rebase if ends_rebase else None
         self._needs_base = needs_base
 
-    def _await_model(self, staged: Staged) -> None:
-        assert self._in_flight is not None
+    def _await_model(self, manifest: Manifest, staged: Staged) -> None:
         try:
             if not staged.wait(self._timeout):
-                raise self._not_written(self._in_flight.manifest)
+                raise self._not_written(manifest)
         except BaseException as error:
             staged.invalidate(is_abandoned=not isinstance(error, Exception))
             raise
@@ -306,7 +301,7 @@ class SnapshotEngine:
     def _not_written(self, manifest: Manifest) -> CheckpointError:
         return CheckpointError(
             f"step {manifest.step:,} is still not written to {self.log} after {self._timeout:g} s. "
-            "Check the store, or raise the stage's `pause_timeout`."
+            f"{_SLOW_STORE}"
         )
 
     def _prepare_log(self, coordinator: Coordinator) -> None:

@@ -258,7 +258,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True, dict=True):
             for chunk in file.chunks:
                 spec = self.specs.get(chunk.tensor)
                 if spec is None or not len(chunk.offset) == len(chunk.shape) == len(spec.shape):
-                    raise ValueError(f"a piece of {chunk.tensor!r} fits none of its tensors")
+                    raise ValueError(f"a chunk of {chunk.tensor!r} fits none of its tensors")
                 checked_spec(spec.dtype, chunk.shape)
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,18 +22,6 @@ Records = tuple[torch.Tensor, torch.Tensor]
 """Raw ids in rising order, and a row for each."""
 
 OnChange = Callable[[Ints], None]
-
-
-class Removable(Protocol):
-    def remove(self) -> None: ...
-
-
-class Handles(list[Removable | None]):
-    """Hooks that are removed together."""
-
-    def remove(self) -> None:  # type: ignore[override]
-        for handle in filter(None, self):
-            handle.remove()
 
 
 class Table:
@@ -52,9 +41,8 @@ class Table:
         """If sharded by hash: this rank's index, and their number. Equal shares own equal ids."""
         return None
 
-    def on_change(self, hook: OnChange) -> Removable | None:
-        """Has the module name the rows that it is about to write by itself, if it ever does."""
-        return None
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
+        """Has the module name the rows that it is about to write by itself, until `undo` closes."""
 
     def settings(self, *, for_serving: bool) -> dict[str, Any]:
         """What gives the stored rows their meaning, such as the seed of a hash."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
+from torchdelta.embeddings.base import RowChange
 from torchdelta.embeddings.handles import KVTensor
 from torchdelta.embeddings.kv_table import KVTable
 from torchdelta.embeddings.zch_table import ZchTable
@@ -46,10 +47,12 @@ class ZchAdapter(SlotTable):
     def settings(self, *, for_serving: bool) -> dict[str, Any]:
         return self.module.layout
 
-    def on_change(self, hook: OnChange) -> RemovableHandle:
-        return self.module.register_change_hook(
-            lambda c: None if c.slots is None else hook(c.slots.numpy())
-        )
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
+        def name_slots(change: RowChange) -> None:
+            if change.slots is not None:
+                hook(change.slots.numpy())
+
+        undo.enter_context(self.module.register_change_hook(name_slots))
 
     def row_tensors(self) -> dict[str, torch.Tensor]:
         return {"weight": self.weight, **self.module.row_buffers()}
@@ -88,8 +91,8 @@ class KVAdapter(RecordTable):
     def width(self, *, for_serving: bool) -> int:
         return self.module.embedding_dim if for_serving else self.module.record_width
 
-    def on_change(self, hook: OnChange) -> RemovableHandle:
-        return self.module.register_change_hook(lambda change: hook(change.ids.numpy()))
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
+        undo.enter_context(self.module.register_change_hook(lambda rows: hook(rows.ids.numpy())))
 
     def read(self, ids: torch.Tensor) -> Records:
         return self.module.find_records(ids)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torchrec.distributed.mc_embedding_modules import BaseShardedManagedCollisio
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from torchdelta.tables.base import Handles, OnChange, Removable, SlotTable, Table
+from torchdelta.tables.base import OnChange, SlotTable, Table
 from torchdelta.torchrec.slot_order import RAW_IDS, VACANT, SlotOrder
 from torchdelta.torchrec.tables import CollectionTable, ShardedTable, UnshardedTable
 from torchdelta.writes import announced_writes
@@ -90,8 +91,9 @@ class CollisionTable(CollectionTable, SlotTable):
         """Those that TorchRec keeps sorted by the first, apart for each of `row_cuts`."""
         return [key for key in self.stand_ins() if "._mch_" in key]
 
-    def on_change(self, hook: OnChange) -> Removable:
-        return Handles([super().on_change(hook), self._order.on_change(hook)])
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
+        super().on_change(hook, undo)
+        undo.enter_context(self._order.on_change(hook))
 
     def owners(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         ids = self._order.columns[RAW_IDS][rows].cpu()
@@ -135,13 +137,13 @@ class _UnshardedCollisions(CollisionTable, UnshardedTable):
 
 
 class _ShardedCollisions(CollisionTable, ShardedTable):
-    def on_change(self, hook: OnChange) -> Removable:
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
+        super().on_change(hook, undo)
         if not isinstance(self.owner._evict, _Evictor):
             self.owner._evict = _Evictor(self.owner)
         hooks = self.owner._evict.hooks
-        handle = RemovableHandle(hooks)
+        handle = undo.enter_context(RemovableHandle(hooks))
         hooks[handle.id] = self.short_name, hook, self.kernel_tensors()
-        return Handles([super().on_change(hook), handle])
 
 
 class _Evictor:

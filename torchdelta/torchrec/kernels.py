@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchdelta import writes
 from torchdelta.arrays import Ints, all_below
-from torchdelta.tables.base import OnChange, Removable
+from torchdelta.tables.base import OnChange
 from torchdelta.torchrec.optimizers import states_of
 
 Lookup = Callable[[Any], tuple[torch.Tensor, Sequence[int]]]
@@ -49,7 +49,7 @@ class KernelUpdates:
             _KERNELS[kernel] = cls(kernel, lookup)
         return _KERNELS[kernel]
 
-    def listen(self, hook: OnChange, features: range, rows: int) -> Removable:
+    def listen(self, hook: OnChange, features: range, rows: int, undo: ExitStack) -> None:
         """Gives `hook` the ids of those features, for a table of so many rows."""
         key = object()
         self._listeners[key] = hook, features, rows
@@ -57,7 +57,7 @@ class KernelUpdates:
             # A break in the graph is better than an update that nobody sees.
             after = torch.compiler.disable(partial(KernelUpdates._after_lookup, self))
             self._forward_hook = kernel.register_forward_hook(after)
-        return SimpleNamespace(remove=partial(self._forget, key))
+        undo.callback(self._forget, key)
 
     def _forget(self, key: object) -> None:
         self._listeners.pop(key, None)

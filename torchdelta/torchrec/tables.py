@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from torchrec.modules.fused_embedding_modules import (
 )
 
 from torchdelta.storage.tensors import Shard, Spec, blank
-from torchdelta.tables.base import FusedState, OnChange, Removable, RowTable, Table
+from torchdelta.tables.base import FusedState, OnChange, RowTable, Table
 from torchdelta.tables.layout import Layout, Placement
 from torchdelta.tables.torch_nn import TorchTable, is_torch_table
 from torchdelta.torchrec.kernels import KernelUpdates, account_for_views
@@ -102,7 +102,7 @@ class FusedTable(CollectionTable):
             for place in range(len(kernel._embedding_tables)):
                 yield cls(module, kernel, place)
 
-    def on_change(self, hook: OnChange) -> Removable:
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
         if dist.is_initialized() and dist.get_world_size() > 1:
             raise ValueError(
                 f"Table {self.short_name!r} is fused and not sharded, so each rank trains a copy "
@@ -112,7 +112,7 @@ class FusedTable(CollectionTable):
         tables = self._kernel._feature_table_map
         features = [at for at, place in enumerate(tables) if place == self._place] or [0, -1]
         updates = KernelUpdates.of(self._kernel, partial(_flat_lookup, len(tables)))
-        return updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows)
+        updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows, undo)
 
 
 class ShardedTable(CollectionTable):
@@ -151,14 +151,14 @@ class ShardedTable(CollectionTable):
         owners = [kernel.fused_optimizer, *self.weight._in_backward_optimizers]  # type: ignore[attr-defined]
         return KernelOptimizer(kernel.emb_module, places, len(self.weight), owners)
 
-    def on_change(self, hook: OnChange) -> Removable | None:
+    def on_change(self, hook: OnChange, undo: ExitStack) -> None:
         account_for_views(self.collection)
         if self._fused_seat is None:
-            return None
+            return
         kernel, places = self._fused_seat
         features = [at for at, place in enumerate(kernel._feature_table_map) if place in places]
         updates = KernelUpdates.of(kernel, _jagged_lookup)
-        return updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows)
+        updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows, undo)
 
     def kernel_tensors(self) -> list[torch.Tensor]:
         """A view of each storage that its fused kernel writes, which other tables may share."""

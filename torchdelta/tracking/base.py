@@ -62,8 +62,7 @@ class ModelDeltaTracker(ABC):
     def prefetch(self, batch: Any) -> None:  # noqa: B027
         """Sees a batch early, on the fetching thread, to warm caches. It must mark nothing."""
 
-    @abstractmethod
-    def step(self) -> None:
+    def step(self) -> None:  # noqa: B027
         """Learns that a training step is over."""
 
     @abstractmethod
@@ -96,8 +95,7 @@ class ModelDeltaTracker(ABC):
     def take(self, consumer: str) -> Delta:
         """Swaps the consumer's dirty rows out. A table left out counts as changed in every row."""
 
-    @abstractmethod
-    def commit(self, delta: Delta) -> None:
+    def commit(self, delta: Delta) -> None:  # noqa: B027
         """Learns that the rows taken are stored."""
 
     @abstractmethod

@@ -114,9 +114,6 @@ class DeltaTracker(ModelDeltaTracker):
         for tracked in self._trackers.values():
             tracked.declare_edited(None)
 
-    def step(self) -> None:
-        """Has nothing to do: rows are marked when an optimizer updates them."""
-
     def register(self, consumer: str) -> None:
         if consumer in self._consumers:
             return
@@ -158,9 +155,6 @@ class DeltaTracker(ModelDeltaTracker):
         for audit in (self._audits or {}).values():
             audit.check()
         return self._take(consumer)
-
-    def commit(self, delta: Delta) -> None:
-        """Has nothing to release: the delta owns its rows."""
 
     def abort(self, delta: Delta) -> None:
         for name in delta.ids.keys() & self._trackers.keys():

@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchdelta.arrays import Ints, all_below
-from torchdelta.tables.base import Handles, RowTable, SlotTable
+from torchdelta.tables.base import RowTable, SlotTable
 from torchdelta.tables.optimizers import state_of
 from torchdelta.tables.torch_nn import TorchTable, lookup_writes
 from torchdelta.tracking.dirty import DirtyRows
@@ -52,16 +53,17 @@ class RowTracker(TableTracker):
         self._looked_up: NDArray[np.bool_] | None = None
         self._used_elsewhere = False
         self._trainer = threading.main_thread()
-        self._gradient_hook = Handles()
-        self._handles.append(self._gradient_hook)
+        self._gradient_hook = self._handles.enter_context(ExitStack())
+        self._has_gradient_hook = False
         self._before_hook = WeakHook(self._before_lookup)
         self._after_hook = WeakHook(self._after_lookup)
         module = table.module
         if isinstance(table, TorchTable):  # The others name their rows by `on_change`.
             hook = module.register_forward_pre_hook(self._before_hook, with_kwargs=True)
-            self._handles.append(hook)
+            self._handles.enter_context(hook)
         if lookup_writes(table):
-            self._handles.append(module.register_forward_hook(self._after_hook, prepend=True))
+            hook = module.register_forward_hook(self._after_hook, prepend=True)
+            self._handles.enter_context(hook)
 
     @property
     def keeps_hashes(self) -> bool:  # type: ignore[override]
@@ -204,8 +206,8 @@ class RowTracker(TableTracker):
     def _check_tensors(self) -> None:
         if self.table.weight is not self._weight:
             self._weight = self.table.weight
-            self._gradient_hook.remove()
-            self._gradient_hook.clear()
+            self._gradient_hook.close()
+            self._has_gradient_hook = False
         self.outside.check(self.tensors())
 
     def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
@@ -261,8 +263,9 @@ class RowTracker(TableTracker):
         return self._before_hook not in before and self._after_hook not in after
 
     def _expect_gradient(self, weight: torch.Tensor, ids: Ints) -> None:
-        if not self._gradient_hook:
-            self._gradient_hook.append(weight.register_hook(WeakHook(self._check_gradient)))
+        if not self._has_gradient_hook:
+            self._gradient_hook.enter_context(weight.register_hook(WeakHook(self._check_gradient)))
+            self._has_gradient_hook = True
         if not self.table.module.sparse:
             if self._looked_up is None:
                 self._looked_up = np.zeros(len(weight), np.bool_)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from torchdelta.arrays import Ints
-from torchdelta.tables.base import Handles, Table
+from torchdelta.tables.base import Table
 from torchdelta.tracking.listeners import WeakHook
 
 
@@ -24,9 +25,9 @@ class TableTracker(ABC):
     def __init__(self, name: str, table: Table) -> None:
         self.name, self.table = name, table
         self.marks = 0
-        self._handles = Handles()
-        weakref.finalize(self, self._handles.remove)
-        self._handles.append(table.on_change(WeakHook(self._on_change)))
+        self._handles = ExitStack()
+        weakref.finalize(self, self._handles.close)
+        table.on_change(WeakHook(self._on_change), self._handles)
 
     @abstractmethod
     def register(self, consumer: str, *, keep_values: bool) -> None: ...

@@ -1,5 +1,6 @@
 """Saving and publishing from a loop that has no stage."""
 
+import contextlib
 import os
 import signal
 from datetime import timedelta
@@ -14,6 +15,7 @@ from test.support.loops import helper_threads
 from test.support.models import Towers, assert_same, ddp, make_batch, snapshot, train_step
 from test.support.ranks import KILLED, die, run_ranks, wait_until
 from test.support.runs import Run
+from torchdelta.storage.log import VersionLog
 
 
 def plain_loop(rank, path, kill_at=None):
@@ -127,23 +129,60 @@ def test_each_group_saves_by_itself(tmp_path):
     assert [steps(tmp_path / name) for name in "01"] == [[1, 2], [1, 2, 3]]
 
 
-def one_rank_is_late(rank, path):
+def one_rank_is_late(rank, path, late):
     run = Run(path, timeout=60).train_and_save(1).train()
     run.checkpoints._own._exchange_timeout = 0.3
-    if rank != 2:
-        with pytest.raises(td.SyncTimeoutError, match="rank 2 did not arrive for step 2"):
-            run.checkpoints.maybe_save(2)
-    dist.barrier()
-    if rank == 2:
-        with pytest.raises(td.SyncTimeoutError, match="rank 2 did not arrive for step 2"):
-            run.checkpoints.maybe_save(2)
+    if rank == late:
+        dist.barrier()
+    with pytest.raises(td.SyncTimeoutError, match=f"rank {late} did not arrive for step 2"):
+        run.checkpoints.maybe_save(2)
+    if rank != late:
+        dist.barrier()
     run.train().save()
     Run(path).assert_restores(run.saved)
 
 
-def test_all_name_a_late_rank_and_can_save_afterwards(tmp_path):
-    run_ranks(3, one_rank_is_late, tmp_path)
+@pytest.mark.parametrize("late", [0, 2])
+def test_all_name_a_late_rank_and_can_save_afterwards(tmp_path, late):
+    run_ranks(3, one_rank_is_late, tmp_path, late)
     assert (steps(tmp_path), kinds(tmp_path)) == ([1, 3], ["base", "delta"])
+
+
+def the_leader_is_slow(rank, path, work):
+    run, real = Run(path, timeout=60), getattr(VersionLog, work)
+    if work == "commit":
+        run.train_and_save(1)
+    own = run.checkpoints._coordinator()
+    own.connect(0)
+    own.pause_timeout = own._exchange_timeout = 0.3 if rank else 60
+
+    def slowly(*arguments):
+        setattr(VersionLog, work, real)
+        wait_until((path.parent / "given up").exists, "the other rank to give up")
+        return real(*arguments)
+
+    if rank == 0:
+        setattr(VersionLog, work, slowly)
+    with (
+        contextlib.suppress(td.TorchDeltaError) if rank == 0 else pytest.raises(td.TorchDeltaError)
+    ):
+        run.train().save()
+    if rank == 1:
+        wait_until(lambda: "torchdelta-write" not in helper_threads(), "the writer to give up")
+        with contextlib.suppress(td.TorchDeltaError):
+            run.checkpoints.wait()
+        (path.parent / "given up").touch()
+        own.pause_timeout = own._exchange_timeout = 60
+    dist.barrier()
+    run.saved.clear()
+    run.train_and_save(2)
+    Run(path).assert_restores(run.saved)
+
+
+@pytest.mark.parametrize("work", ["take_over", "commit"])
+def test_ranks_agree_again_after_giving_up_on_work_that_the_leader_finished(tmp_path, work):
+    run_ranks(2, the_leader_is_slow, tmp_path / "log", work)
+    assert kinds(tmp_path / "log") == ["base", "delta"] * (2 if work == "commit" else 1)
 
 
 def signalled_after_a_loss(rank, path, is_killed):
@@ -152,14 +191,12 @@ def signalled_after_a_loss(rank, path, is_killed):
     checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
     checkpoints.maybe_save(1)
     if rank == 1:
-        return die() if is_killed else checkpoints.close()
+        return die() if is_killed else (checkpoints.maybe_save(2), checkpoints.close())
     wait_until(lambda: "torchdelta-vote" not in helper_threads(), "the news")
     signal.raise_signal(signal.SIGTERM)
-    if is_killed:
-        with pytest.raises(td.PeerFailedError, match="rank 1 died"):
-            checkpoints.maybe_save(2)
-    else:
-        assert not checkpoints.maybe_save(2)
+    assert is_killed or not checkpoints.maybe_save(2)  # Rank 1 got that far.
+    with pytest.raises(td.PeerFailedError, match="rank 1 died"):
+        checkpoints.maybe_save(3)
     checkpoints.close()
     assert got
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import torchdelta as td
 from test.support.logs import steps
-from test.support.loops import Loop, Source, both_loops, hang
+from test.support.loops import Loop, Source, boom, both_loops, hang
 from test.support.models import Towers
 from test.support.ranks import run_ranks, wait_until
 
@@ -50,6 +50,27 @@ def test_one_ranks_signal_checkpoints_and_stops_all(tmp_path, ddp):
     for loop in run_ranks(3, signalled, ddp, tmp_path):
         assert (type(loop.error), [loop.error.step]) == (td.Preempted, steps(tmp_path))
         assert loop.seen in ([1, 2, 3], [1, 2, 3, 4])
+
+
+def signalled_after_a_failed_vote(rank, path):
+    class Unsure(td.Hook):
+        def due(self, boundary):
+            return (rank, boundary.step) == (1, 2) and boom()
+
+        def __call__(self, boundary):
+            raise AssertionError
+
+    tracker, loop = td.DeltaTracker(Towers(rows=10)), Loop(True)
+    checkpoints = td.DeltaCheckpointing(path, tracker, every=100, on_signal=signal.SIGTERM)
+    with td.FullSync(Source(20), hooks=[Unsure(), checkpoints]) as stage:
+        assert loop.run(stage).error and stage.step == 2
+        loop.run(stage, lambda n: (rank, n) == (1, 6) and os.kill(os.getpid(), signal.SIGTERM))
+    return type(loop.error), stage.step
+
+
+def test_an_earlier_hook_that_raised_in_due_leaves_the_ranks_in_step(tmp_path):
+    ((kind, step),) = set(run_ranks(2, signalled_after_a_failed_vote, tmp_path))
+    assert (kind, [step]) == (td.Preempted, steps(tmp_path))
 
 
 class SignalsItsGroup(IterableDataset):

@@ -12,7 +12,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 
 from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
 from test.torchrec.test_plan_context import limit, model, name_of
-from torchdelta.errors import PeerFailedError, PlanFileError, PlanMismatchError, SyncTimeoutError
+from torchdelta.errors import PlanFileError, PlanMismatchError, SyncTimeoutError
 from torchdelta.plans.store import PlanStore
 from torchdelta.torchrec import plan, planning
 from torchdelta.torchrec.plan_json import plan_from_json, plan_to_json
@@ -151,7 +151,7 @@ def meets_faults(rank, folder):
         with pytest.raises(SyncTimeoutError, match="rank 0"):
             plan(model(), folder, "absent", timeout=0.2)
     dist.barrier()
-    with pytest.raises(SyncTimeoutError if rank else PeerFailedError, match=f"rank {1 - rank}"):
+    with pytest.raises(SyncTimeoutError, match="rank 0"):
         plan(model(), folder, "slow", partitioner=Slow(folder / "signal"), timeout=3)
     (folder / "signal").touch()
     dist.barrier()

@@ -194,13 +194,14 @@ class VersionHook(Hook):
         return step
 
     @contextmanager
-    def _together(self, topic: str) -> Iterator[Coordinator]:
+    def _together(self, topic: str, *, confirm: bool = True) -> Iterator[Coordinator]:
         """A block of all ranks, with the model at rest. The caller defers interrupts."""
         coordinator, stage = self._coordinator(), self._stage
         is_lent = stage is not None and coordinator is not self._own
         try:
-            with controller_of(stage).at_rest() if stage and is_lent else nullcontext():  # noqa: SIM117
-                with coordinator.together(topic, stage.step if stage else self._step):
+            with controller_of(stage).at_rest() if stage and is_lent else nullcontext():
+                step = stage.step if stage else self._step
+                with coordinator.together(topic, step, confirm=confirm):
                     yield coordinator
         finally:
             if self._closed and not is_lent:

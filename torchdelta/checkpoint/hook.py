@@ -213,7 +213,7 @@ class DeltaCheckpointing(VersionHook):
     def _is_signalled_anywhere(self) -> bool:
         if not self._signal.signals:
             return False
-        with interrupts.deferred(), self._together("a checkpoint") as coordinator:
+        with interrupts.deferred(), self._together("a signal", confirm=False) as coordinator:
             return bool(coordinator.exchange(self._signal.is_set, any))
 
     def _preempt(self, step: int | None) -> NoReturn:

@@ -240,7 +240,8 @@ class Channel:
         deadline = time.monotonic() + timeout + MARGIN
         self.send(own, timeout)
         if (received := self.receive(deadline)) is None:
-            return silence([LEADER]), True, None
+            self.send([fault := silence([LEADER])], _CLOSE_SECONDS)  # So that it raises the same.
+            return fault, True, None
         _, reply = received
         is_cut_off = reply in (CLOSED, LOST)
         return (self.group.lost([LEADER], own[0]), True, None) if is_cut_off else reply
@@ -249,13 +250,15 @@ class Channel:
         self, own: Any, decide: Decide, timeout: float, silence: Callable[[Any], Fault]
     ) -> Any:
         deadline, messages, fault = time.monotonic() + timeout, {LEADER: own}, None
-        while not fault and len(messages) < self.group.size:
+        while not fault and (len(messages) < self.group.size or not self._inbox.empty()):
             if self.is_closed or not self._gone <= messages.keys():
                 fault = self.group.lost(self._gone - messages.keys() or [LEADER], own[0])
             elif (received := self.receive(deadline)) is None:
                 fault = silence(set(self._peers) - messages.keys())
             elif received[1] in (CLOSED, LOST):
                 self._gone.add(received[0])  # If it has reported, the next exchange names it.
+            elif len(received[1]) == 1:  # That rank has given up on this one.
+                fault = Fault(*received[1][0])
             else:
                 messages[received[0]] = received[1]
         reply: tuple[Fault | None, bool, Any] = fault, True, None

@@ -6,7 +6,7 @@ import threading
 from functools import partial
 
 from torchdelta import interrupts
-from torchdelta.coordination.rendezvous import LEADER
+from torchdelta.coordination.rendezvous import LEADER, MARGIN
 from torchdelta.coordination.transport import CLOSED, LOST, Channel
 
 _ASK, _CALL, _ANSWER, _DECISION, _END = range(5)
@@ -26,7 +26,7 @@ class Vote:
         self._passed = self._asked = 0
         self._decisions: dict[int, int] = {}
         self._has_answered = self._has_ended = False
-        self._lost: int | None = None
+        self._gone: tuple[int, int] | None = None  # Who ended it, after so many boundaries.
         self._answers: dict[int, list[int]] | None = None  # The leader's, during a call.
         self._thread = threading.Thread(target=self._run, name="torchdelta-vote", daemon=True)
         self._thread.start()
@@ -43,12 +43,13 @@ class Vote:
                 self._asked = reason
                 self._tell_leader([_ASK])
             self._await_decision(step, is_needed=is_urgent)
-            if reason and self._lost is not None:
-                raise self._group.lost([self._lost], step).error()
+            if reason and self._gone and self._passed >= self._gone[1]:
+                raise self._group.lost([self._gone[0]], step).error()
             self._passed += 1
             return self._decisions.pop(self._passed, 0)
 
     def close(self) -> None:
+        self._channel.send([_END, self._group.index, self._passed], MARGIN)
         self._channel.close()
         if threading.current_thread() is not self._thread:
             self._thread.join(self._timeout)
@@ -68,8 +69,7 @@ class Vote:
             sender, message = received
             with self._changed:
                 if message in (CLOSED, LOST):
-                    # A rank that closed it has finished, so no boundary is left for all to act at.
-                    self._end(sender if message == LOST else None)
+                    self._end(sender, 0)
                 else:
                     self._handle(sender, *message)
                 self._changed.notify_all()
@@ -92,12 +92,13 @@ class Vote:
             self._decisions[boundary] = max(reason, self._decisions.get(boundary, 0))
             self._has_answered, self._asked = False, 0
         elif kind == _END:
-            self._end(values[0])
+            self._end(*values)
 
-    def _end(self, lost: int | None) -> None:
-        self._has_ended, self._lost = True, lost
+    def _end(self, index: int, passed: int) -> None:
+        """Up to the last boundary of a rank that has finished, there is nothing left to decide."""
+        self._has_ended, self._gone = True, (index, passed)
         if self._group.is_leader:
-            self._channel.send([_END, lost], self._timeout)
+            self._channel.send([_END, index, passed], self._timeout)
 
     def _tell_leader(self, message: list[int]) -> None:
         if self._group.is_leader:

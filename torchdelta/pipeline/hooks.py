@@ -173,13 +173,16 @@ class HookRunner:
         progress, last = self.progress, self.progress.last
         asked = {n: self.hooks[n] for n in offered if n in again or n not in progress.votes}
         progress.last = None  # If the vote fails, the next loop must not raise the same.
-        try:
-            due = [
-                n for n in offered if (asked[n].due(boundary) if n in asked else progress.votes[n])
-            ]
-        except Exception:
+        due, errors = [], []
+        for name in offered:  # All of them, since a hook may count the boundaries that it is asked.
+            try:
+                if asked[name].due(boundary) if name in asked else progress.votes[name]:
+                    due.append(name)
+            except Exception as error:
+                errors.append(error)
+        if errors:
             with self._runtime.together("the hooks", self._patience):
-                raise
+                raise errors[0]
         is_known = all(hook.predictable for hook in asked.values())
         if not is_known or (due and not self.hooks[due[0]]._is_collective):
             due = self._runtime.exchange("the hooks", due, lambda all: list(set().union(*all)))

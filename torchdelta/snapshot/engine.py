@@ -77,15 +77,15 @@ class SnapshotEngine:
         """Captures a version, unless some rank `defers`. Returns whether it did.
 
         Collective, inside the coordinator's `together`, and once the last version is waited for.
-        Training waits for one exchange and the copy. Only a run's first version, and ranks that
-        disagree, cost more. `more_state` gives what this rank stores beside the tracker's objects.
+        Training waits for one exchange and the copy. Only a run's first version, one after a
+        failure, and ranks that disagree cost more. `more_state` gives what this rank stores beside
+        the tracker's objects.
         """
         assert self._in_flight is None
         self._timeout, group = coordinator.pause_timeout, coordinator.group
-        self._prepare_log(coordinator)
-        if defers:
-            self._exchange_plan(coordinator, RankReport(defers=True))
-            return False
+        if defers or self._next_number is None or self._may_be_taken:
+            plan = self._exchange_plan(coordinator, RankReport(defers=defers))
+            return self._prepare_log(coordinator, plan) and self.save(coordinator, step, more_state)
         live, delta = self._flatten(), self._take()
         try:
             # 1. Plan. Each rank reports digests and sizes, and the leader answers all with a plan.
@@ -100,9 +100,9 @@ class SnapshotEngine:
         except BaseException:
             self._roll_back(delta)
             raise
-        if plan.action == "defer":
+        if plan.action != "save":
             self._roll_back(delta)
-            return False
+            return self._prepare_log(coordinator, plan) and self.save(coordinator, step, more_state)
         share = share if plan.growth.depth else share.as_base()
         manifest, staged = self._manifest(step, group.size, plan, share), Staged()
         try:
@@ -162,7 +162,7 @@ class SnapshotEngine:
     def try_to_take_over(self, coordinator: Coordinator) -> None:
         """Fences any other writer off now, and not only at the first save. Collective."""
         with suppress(CheckpointError):  # A read-only log can be restored; a save will say why not.
-            self._prepare_log(coordinator)
+            self._prepare_log(coordinator, VersionPlan("prepare"))
 
     def finish_cleanup(self) -> None:
         """Waits for the leader's deletions. Raises CheckpointError if they go on too long."""
@@ -216,7 +216,11 @@ class SnapshotEngine:
 
         if self._planner.outdates_copy and not report.defers:
             self.cancel_rebase()
-        report = report._replace(rebase=self._rebase.state if self._rebase else None)
+        report = report._replace(
+            number=None if self._may_be_taken else self._next_number,
+            head=self.head.id if self.head else None,
+            rebase=self._rebase.state if self._rebase else None,
+        )
         return msgspec.convert(coordinator.exchange(report, decide), VersionPlan)
 
     def _manifest(self, step: int, size: int, plan: VersionPlan, share: SavePlan) -> Manifest:
@@ -304,26 +308,24 @@ class SnapshotEngine:
             f"{_SLOW_STORE}"
         )
 
-    def _prepare_log(self, coordinator: Coordinator) -> None:
-        """Takes the log over at first, and looks for a free number after a commit that failed."""
-        if self._next_number is None:
-            self._next_number, has_head, joined = coordinator.on_leader(self._take_over)
-            self.head = self.head if has_head else None
-            if joined:
-                self.head, self._growth = msgspec.json.decode(joined, type=tuple[Manifest, Growth])
-                self._planner.inherited = self.head.id
-        elif self._may_be_taken:
-            self._next_number = coordinator.on_leader(self._free_number)
-        self._may_be_taken = False
-
-    def _free_number(self) -> int:
-        number = self._next_number or 1
-        while self.log.has(number):
-            number += 1
-        return number
+    def _prepare_log(self, coordinator: Coordinator, plan: VersionPlan) -> bool:
+        """If the plan says so: takes the log over, or after a failed commit finds a free number."""
+        if plan.action != "prepare":
+            return False
+        self.head = self.head if plan.has_head else None
+        self._next_number, has_head, joined = coordinator.on_leader(self._take_over)
+        self.head, self._may_be_taken = self.head if has_head else None, False
+        if joined:
+            self.head, self._growth = msgspec.json.decode(joined, type=tuple[Manifest, Growth])
+            self._planner.inherited = self.head.id
+        return True
 
     def _take_over(self) -> tuple[int, bool, bytes | None]:
         """Runs on the leader: the next number, whether the head is there, and any that it joins."""
+        if (number := self._next_number) is not None:
+            while self.log.has(number):
+                number += 1
+            return number, True, None
         try:
             newest = next(self.log.newest_first(), 0)
             joined = self._join(newest) if newest and not self._has_restored else None

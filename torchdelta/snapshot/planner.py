@@ -58,6 +58,8 @@ class RankReport(NamedTuple):
     """What one rank says before a version. None of it grows with the rows or the ranks."""
 
     defers: bool = False  # It would rather wait for a later boundary, and has said nothing else.
+    number: int | None = 0  # Of the next version. With None it must ask, and has said nothing else.
+    head: str | None = None  # The id of the last version that it saw committed.
     has_head: bool = True  # It knows what has changed since the last version.
     digest: str = ""  # Of the dirty ids and replicated values, which all ranks should have alike.
     must_compare: bool = False  # It has rows that only a comparison with the log can find.
@@ -70,7 +72,7 @@ class RankReport(NamedTuple):
 class VersionPlan(NamedTuple):
     """What all ranks are to do. From it, each works out by itself which rows it writes."""
 
-    action: Literal["save", "defer", "reconcile"]
+    action: Literal["save", "defer", "prepare", "reconcile"]
     has_head: bool = True  # If not, no rank may build on its last version.
     growth: Growth = Growth()  # Of the chain with this version, which is a base if it has no depth.
     rebase: int | None = None  # With DONE, this version takes the copy as its base.
@@ -93,6 +95,9 @@ def plan_version(
     """
     if any(report.defers for report in reports):
         return VersionPlan("defer")
+    # A rank that gave up on a slow commit has not heard that it landed.
+    if {report.number for report in reports} != {reports[0].number or 0}:
+        return VersionPlan("prepare", len({report.head for report in reports}) == 1)
     has_head = all(report.has_head for report in reports)
     alike = {(report.digest, report.has_head) for report in reports}
     if len(alike) > 1 or any(report.must_compare for report in reports):

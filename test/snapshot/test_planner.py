@@ -36,13 +36,16 @@ def plan(*reports, growth=Growth(), has_keep=False, lead=None):  # noqa: B008
         ({}, "save"),
         ({"defers": True}, "defer"),
         ({"defers": True, "digest": "other"}, "defer"),
+        ({"number": None}, "prepare"),
+        ({"number": 7}, "prepare"),
+        ({"number": 7, "head": "newer", "has_head": False}, "prepare"),
         ({"digest": "other"}, "reconcile"),
         ({"has_head": False}, "reconcile"),
         ({"must_compare": True}, "reconcile"),
         ({"keeps_hashes": True, "sizes": Sizes(5, 6, 7)}, "save"),
     ],
 )
-def test_one_rank_is_enough_to_defer_or_reconcile(odd, action):
+def test_one_rank_is_enough_to_hold_a_version_up(odd, action):
     other = SMALL._replace(**odd)
     for reports in ((other, SMALL), (SMALL, other)):
         assert plan(*reports)[:2] == (action, other.has_head)

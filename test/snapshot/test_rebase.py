@@ -112,6 +112,19 @@ def test_a_copy_that_fails_costs_no_version_and_is_retried(tmp_path, monkeypatch
     assert_same(td.load_state_dict(tmp_path), run.published[run.step])
 
 
+def test_a_copy_that_is_given_up_leaves_the_folder_that_another_rank_may_write_in(
+    tmp_path, monkeypatch
+):
+    run = Publishing(tmp_path)
+    with SlowCopy(monkeypatch):
+        start_a_copy(run)
+    rebase = run.publisher._engine._rebase
+    rebase.start += 1  # As after a failed write, whose number the next version takes again.
+    (shared := tmp_path / f"{rebase.start:010d}").mkdir()
+    rebase.cancel(10)
+    assert shared.exists()
+
+
 def test_a_copy_that_lost_a_file_is_not_made_a_base(tmp_path, monkeypatch):
     run = Publishing(tmp_path)
     with SlowCopy(monkeypatch) as copy:

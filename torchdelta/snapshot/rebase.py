@@ -132,7 +132,8 @@ class Rebase:
     def _discard(self) -> None:
         with suppress(Exception):  # `gc` finds what is left.
             own = f"/{self._manifest.id}-rank{self._rank}-{COPY}"
-            self._log.remove(self.start, [p for p in self._log.our_files(self.start) if own in p])
+            # Not the folder: after a failed write, another rank may be retrying in it.
+            self._log.directory.remove([p for p in self._log.our_files(self.start) if own in p])
 
 
 def _merged(log: VersionLog, start: Manifest, items: Sequence[WriteItem]) -> Iterator[WriteRequest]:

@@ -13,7 +13,7 @@ from measuring import RESULTS
 
 rows = [
     row
-    for name in ("saving", "restoring", "stage", "tracking", "scaling")
+    for name in ("saving", "restoring", "stage", "tracking", "position", "scaling")
     for row in json.loads((RESULTS / f"{name}.json").read_text())
     if row["at_most"]
 ][::-1]

@@ -144,8 +144,8 @@ def _light_rank(index: int, size: int, port: int, results: multiprocessing.Queue
     with own.together("plans", 0):
         own.exchange()
         measure("plan", lambda: [own.exchange(REPORT, _plan) for _ in range(repeats)])
-    stage = Controller(own, None, {}, prefetch=0, auto_boundary=True)
-    measure("round", lambda: list(stage.begin(range(repeats))))
+    stage = Controller(batches := range(repeats), own, None, {}, prefetch=0, auto_boundary=True)
+    measure("round", lambda: list(stage.begin(batches)))
     found["threads"] = process.num_threads() - threads
     found["descriptors"] = process.num_fds() - descriptors
     stage.runtime.exchange("the end")

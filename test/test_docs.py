@@ -18,7 +18,7 @@ from torchdelta.cli import main
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
 
 
-def stage(names, block):
+def stage(names, block, _):  # `test/pipeline/test_streams.py` runs the other.
     exec(block, names | {"evaluate": (evaluated := []).append}, found := {})
     with td.FullSync(range(3), hooks=[found["Evaluate"]()]) as batches:
         list(batches)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.amp import GradScaler
 from torch.autograd.function import BackwardCFunction
+from torch.utils.data import _DatasetKind
+from torch.utils.data._utils.worker import _ResumeIteration
 
 _C: Any = torch._C
+_DIST: Any = torch.distributed
 
 # Other backends write through pointers that leave the flag standing.
 _FLAGGED_DEVICES = ("cpu", "cuda")
@@ -115,3 +120,87 @@ def report_to_scaler(scaler: GradScaler, key: int, *, overflowed: bool) -> None:
     if scaler.is_enabled():
         found = scaler._per_optimizer_states[key]["found_inf_per_device"]
         found["cpu"] = found.get("cpu", 0) + torch.tensor(float(overflowed), device="cpu")
+
+
+ResumeIteration = _ResumeIteration
+"""What a DataLoader sends a persistent worker before a new pass, and gets back from it."""
+
+
+def load_batch(loader: Any, indices: Any) -> Any:
+    """What a map-style DataLoader makes of one item of its sampler, or of its batch sampler."""
+    how = loader._auto_collation, loader.collate_fn, loader.drop_last
+    return _DatasetKind.create_fetcher(loader._dataset_kind, loader.dataset, *how).fetch(indices)
+
+
+def wrap_fetchers(dataset: Any, around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """In a loader's worker: has `around(fetcher, fetch)` make each batch, from the next pass on."""
+    create = _DatasetKind.create_fetcher
+
+    def create_wrapped(*arguments: Any) -> Any:
+        fetcher = create(*arguments)
+        if fetcher.dataset is dataset:
+            fetch = fetcher.fetch
+            fetcher.fetch = lambda indices: around(fetcher, functools.partial(fetch, indices))
+        return fetcher
+
+    _DatasetKind.create_fetcher = staticmethod(create_wrapped)  # type: ignore[method-assign]
+
+
+def reduced_parameters(ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:
+    """Those that DDP reduces, as it numbers them, and whether each has a sparse gradient."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    return build()
+
+
+def next_buckets(ddp: Any) -> list[list[int]]:
+    """Those that DDP has regrouped its parameters into, or is about to. Empty at first."""
+    ddp.logger.set_runtime_stats_and_log()  # As its next forward would.
+    logged = ddp._get_ddp_logging_data()
+    if rebuilt := logged.get("rebuilt_per_bucket_param_indices"):
+        return [list(map(int, bucket.split())) for bucket in rebuilt.split(",")]
+    ready = logged.get("prev_iteration_grad_ready_order_indices", "").replace(",", " ").split()
+    if not ready:
+        return []
+    parameters, is_sparse = reduced_parameters(ddp)
+    order = list(dict.fromkeys([*map(int, ready), *range(len(parameters))]))
+    config = getattr(ddp, "_bucket_config", None)
+    first = config.first_bucket_bytes_cap if config else _DIST._DEFAULT_FIRST_BUCKET_BYTES
+    arguments = [parameters[n] for n in order], [first, ddp.bucket_bytes_cap], is_sparse, order
+    return _DIST._compute_bucket_assignment_by_size(*arguments)[0]
+
+
+def can_renew_reducer(ddp: Any) -> bool:
+    """Whether it has seen no step, and has nothing attached that a new reducer would lack."""
+    logged = ddp._get_ddp_logging_data()
+    has_native_hook = logged.get("comm_hook") and not ddp._comm_hooks
+    is_special = ddp._use_python_reducer or ddp._delay_all_reduce_params or ddp.mixed_precision
+    steps_itself = any(hasattr(each, "_in_backward_optimizers") for each in ddp._module_parameters)
+    has_begun = vars(ddp).get("_static_graph_delay_allreduce_enqueued") or next_buckets(ddp)
+    return not (has_native_hook or is_special or has_begun or (steps_itself and ddp._lazy_init_ran))
+
+
+def renew_reducer(ddp: Any, buckets: list[list[int]]) -> None:
+    """Builds its reducer again, with those buckets if any. It talks to no other rank."""
+    parameters, is_sparse = reduced_parameters(ddp)
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    compute = _DIST._compute_bucket_assignment_by_size
+    ddp.reducer._remove_autograd_hooks()
+    try:
+        if buckets:  # It takes no argument for them, and reverses what it computes.
+            limits = [ddp.bucket_bytes_cap] * len(buckets)
+            _DIST._compute_bucket_assignment_by_size = lambda *_: (buckets[::-1], limits)
+        ddp._ddp_init_helper(parameters, is_sparse, names, ddp.static_graph)
+    finally:
+        _DIST._compute_bucket_assignment_by_size = compute
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+        ddp.logger._set_static_graph()
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
+def count_gradients_as_used(ddp: Any) -> None:
+    """Has `find_unused_parameters` reduce the gradients that are there, as after `no_sync`."""
+    for number in range(len(reduced_parameters(ddp)[0])):
+        ddp.reducer._autograd_hook(number)

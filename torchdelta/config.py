@@ -15,6 +15,7 @@ class Config:
     manifest_bytes: int = 256 << 20
     state_bytes: int = 256 << 20
     plan_bytes: int = 64 << 20
+    rng_states: int = 128  # That a position keeps for a replay, of about 7 kB each.
     cleanup_backlog: int = 16  # Commits. Then the writer waits, or a slow store would fill up.
     abandoned_seconds: float = 24 * 3600  # Whoever wrote a file so long ago will not name it now.
     request_seconds: float = 30.0  # For a request to a store, and one more for each megabyte.

@@ -1,22 +1,28 @@
 """Runs that are killed with SIGKILL end on the bits of a loop with no torchdelta in it."""
 
+import random
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchdelta as td
 from test.support.logs import kinds
-from test.support.models import Towers, assert_same, make_batches, snapshot, train_step
-from test.support.ranks import logged, run_ranks
+from test.support.models import Towers, assert_same, ddp, make_batches, snapshot, train_step
+from test.support.ranks import run_ranks
 from test.support.resume import (
     Ratings,
     Recipe,
-    Trainer,
     assert_resumes_exactly,
     checkpointed_run,
     plain_run,
 )
+from test.support.writes import scans
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -57,59 +63,108 @@ class OwnGenerator(Recipe):
 
 class NoisyRatings(Ratings):
     def __getitem__(self, index):
-        return {**super().__getitem__(index), "label": torch.rand(()).item()}
+        return {**super().__getitem__(index), "label": torch.rand(()).item() + np.random.rand()}
 
 
-class Workers(Recipe):
+class CarriedOrder:
+    def __init__(self, data):
+        self.order = list(range(len(data)))
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+@dataclass
+class Loading(Recipe):
+    kind: type = DataLoader
+    sampler: type | None = None
+    workers: int = 0
+    is_persistent: bool = False
+    prefetch: int | None = None
+
     def source(self, rank, size):
-        return DataLoader(NoisyRatings(24), 4, shuffle=True, num_workers=2)
+        data = NoisyRatings(24 * size)
+        order = {"sampler": self.sampler(data)} if self.sampler else {"shuffle": True}
+        options = {"num_workers": self.workers, "persistent_workers": self.is_persistent}
+        return self.kind(data, 4, **order, **options)
 
 
-class DrawsAsItGoes(Recipe):
-    def source(self, rank, size):
-        return DataLoader(NoisyRatings(24), 4, shuffle=True)
-
-
-class Stateful(Recipe):
-    workers = 0
-
-    def source(self, rank, size):
-        data = Ratings(24 * size)
-        sampler = DistributedSampler(data) if size > 1 else None
-        return StatefulDataLoader(
-            data, 4, shuffle=size == 1, sampler=sampler, num_workers=self.workers
-        )
-
-
-class StatefulWorkers(Stateful):
-    workers = 2
-
-
-@pytest.mark.parametrize("kill_at", [7, 10], ids=["at an epoch's end", "mid-epoch"])
+@pytest.mark.parametrize("kills", [(7,), (3, 10)], ids=["at an epoch's end", "mid-epoch"])
 @pytest.mark.parametrize(
     ("recipe", "ranks"),
     [
-        (OwnGenerator(every=4), 2),
-        (Workers(every=4), 1),
-        (DrawsAsItGoes(every=4, prefetch=None), 1),
-        (Stateful(every=4), 1),
-        (Stateful(every=4), 3),
-        (StatefulWorkers(every=4), 1),
+        (OwnGenerator(), 2),
+        (Loading(), 1),
+        (Loading(workers=2, sampler=CarriedOrder), 1),
+        (Loading(workers=2, is_persistent=True, sampler=DistributedSampler), 2),
+        (Loading(kind=StatefulDataLoader, sampler=DistributedSampler), 3),
+        (Loading(kind=StatefulDataLoader, workers=2, is_persistent=True), 1),
     ],
-    ids=lambda value: type(value).__name__ if isinstance(value, Recipe) else None,
 )
-def test_sources(tmp_path, recipe, ranks, kill_at):
-    assert_resumes_exactly(recipe, tmp_path, ranks=ranks, kills=(kill_at,))
+def test_sources(tmp_path, recipe, ranks, kills):
+    assert_resumes_exactly(recipe, tmp_path, ranks=ranks, kills=kills)
 
 
-class PersistentWorkers(Recipe):
-    def source(self, rank, size):
-        return DataLoader(Ratings(24), 4, shuffle=True, num_workers=1, persistent_workers=True)
+@dataclass
+class Wrapped(Recipe):
+    options: dict = field(default_factory=dict)
+    to_none: bool = True
+
+    def model(self):
+        return Towers(width=64, dropout=0.3, norm=True)
+
+    def wrap(self, model):
+        return ddp(model, bucket_cap_mb=0.01, **self.options)
+
+    def optimizers(self, model):
+        optimizers = super().optimizers(model)
+        for each in optimizers:
+            each.zero_grad = partial(each.zero_grad, self.to_none)
+        return optimizers
 
 
-@pytest.mark.parametrize("kill_at", [4, 7, 10])
-def test_persistent_workers(tmp_path, kill_at):
-    assert_resumes_exactly(PersistentWorkers(every=3), tmp_path, kills=(kill_at,))
+class Compressed(Wrapped):
+    def wrap(self, model):
+        wrapped = super().wrap(model)
+        wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        return wrapped
+
+
+class TrackedBare(Compressed):
+    def tracker(self, model, optimizers):
+        return td.DeltaTracker(model.module, optimizers)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kills"),
+    [
+        (Wrapped(every=1), (2,)),
+        (TrackedBare(), (4,)),
+        (Wrapped(every=1, options={"static_graph": True}), (3, 4, 6)),
+        (Wrapped(options={"gradient_as_bucket_view": True}, to_none=False), (4,)),
+        (Wrapped(every=1, accumulate=4, options={"find_unused_parameters": True}), (7,)),
+    ],
+    ids=[
+        "after one step",
+        "the bare module and a hook",
+        "a static graph",
+        "bucket views",
+        "unused ones",
+    ],
+)
+def test_ddp_rounds_alike_on_three_ranks(tmp_path, recipe, kills):
+    assert_resumes_exactly(recipe, tmp_path, ranks=3, kills=kills)
+
+
+def scans_of_a_run(rank, path, epochs):
+    with scans() as found:
+        checkpointed_run(rank, Recipe(epochs=epochs), path)
+    return found
+
+
+def test_new_buckets_are_no_reason_to_compare_rows(tmp_path):
+    assert [run_ranks(3, scans_of_a_run, tmp_path, epochs) for epochs in (1, 2)] == [[[]] * 3] * 2
 
 
 class Renormalised(Recipe):
@@ -128,31 +183,6 @@ class Unwrapped(Recipe):
 
 def test_ranks_without_ddp_each_get_their_own_model_back(tmp_path):
     assert_resumes_exactly(Unwrapped(), tmp_path, ranks=2)
-
-
-def restore_elsewhere(rank, path):
-    trainer = Trainer(Recipe(), rank)
-    tracker = td.DeltaTracker(trainer.model, trainer.optimizers)
-    checkpoints = td.DeltaCheckpointing(path, tracker, every=2)
-    with logged() as messages, td.FullSync(trainer.source, hooks=[checkpoints]) as batches:
-        checkpoints.restore(batches, step=8)
-        state = snapshot(trainer.bare, *trainer.optimizers)
-        position = batches.step, batches.epoch
-        trainer.recipe.begin_epoch(trainer.source, batches.epoch)
-        for batch in batches:
-            trainer.step(batch, batches.step)
-    assert_same(td.load_state_dict(path)["users.weight"], trainer.bare.users.weight)
-    return state, position, len(trainer.seen), messages
-
-
-@pytest.mark.parametrize(("before", "after"), [(2, 1), (2, 3), (1, 2)])
-def test_another_world_size_restarts_the_epoch(tmp_path, before, after):
-    run_ranks(before, checkpointed_run, Recipe(epochs=2), tmp_path)
-    expected, *_ = run_ranks(before, restore_elsewhere, tmp_path)[0]
-    for state, position, steps, messages in run_ranks(after, restore_elsewhere, tmp_path):
-        assert_same(state, expected)
-        assert (position, steps) == ((8, 1), 6)
-        assert any("epoch 1 starts again" in message for message in messages)
 
 
 def test_a_finished_run_has_nothing_left_to_do(tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import torchdelta as td
 from test.support.loops import Source
 from test.support.ranks import logged, run_ranks, wait_until
-from torchdelta.pipeline.sources import default_prefetch
+from torchdelta.pipeline import sources
 
 
 class Refilling:
@@ -111,7 +111,7 @@ class Subclass(DataLoader):
     ],
 )
 def test_only_sources_that_are_known_to_be_safe_are_fetched_ahead(source, is_safe):
-    assert default_prefetch(source) == (4 if is_safe else 0)
+    assert sources.Source(source).default_prefetch == (4 if is_safe else 0)
 
 
 @pytest.mark.parametrize(("source", "ready"), [([*range(9)], 5), (Source(9), 1)])

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import torchdelta as td
+from test.support import positions
 from test.support.logs import contents, kinds, steps
 from test.support.models import assert_same, ddp
 from test.support.ranks import run_ranks
@@ -131,6 +132,21 @@ def test_compacting_a_version_of_format_1_only_adds_files(tmp_path, cli):
     assert cli.json("compact", log)["needed"] and before.items() < contents(log).items()
     assert cli("gc", log, "--keep", 1)[0] == 0 and (steps(log), kinds(log)) == ([3], ["base"])
     assert_same(td.load_state_dict(log), expected(3))
+
+
+@pytest.mark.parametrize("name", positions.LOADERS)
+@pytest.mark.parametrize("place", ["within", "ended"])
+def test_a_loaders_position_of_format_1(name, place):
+    run_ranks(1, resume_loader, name, place)
+
+
+def resume_loader(_, name, place):
+    build, stored = positions.LOADERS[name], torch.load(SAMPLES / "positions-1/states.pt")
+    positions.train(source := positions.built(build), source, expected := [])
+    state, done = stored[name][place]
+    rest, later = positions.staged(build, state)
+    assert state["format"] == 1 and rest == expected[done:]
+    assert positions.staged(build, later[0][0])[0] == expected[done + later[0][1] :]
 
 
 def test_a_whole_model_that_a_program_pickled(tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ class Recipe:
     every: int = 2
     accumulate: int = 1
     prefetch: int | None = 4
-    warm_up: bool = False  # A throwaway backward, instead of `find_unused_parameters`.
+    warm_up: bool = False  # A throwaway backward before the restore.
 
     def model(self):
         return Towers(dropout=0.3, norm=True)
@@ -48,7 +48,7 @@ class Recipe:
         ]
 
     def wrap(self, model):
-        return ddp(model, find_unused_parameters=not self.warm_up)
+        return ddp(model)
 
     def source(self, rank, size):
         data = Ratings(4 * self.steps * size)

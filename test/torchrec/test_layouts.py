@@ -206,3 +206,28 @@ def test_fsdp2_parameters_resume_and_move(tmp_path):
     run_ranks(2, fsdp_run, tmp_path / "ckpt", (2,), 3)
     for ranks, mesh in [(2, (2,)), (3, (3,)), (2, (2, 1)), (1, None)]:
         assert_same(run_ranks(ranks, fsdp_run, tmp_path / "ckpt", mesh, 6)[0], expected)
+
+
+def accumulating(rank, setup, path, steps):
+    """All ranks have the same batches, so that their number does not matter."""
+    model, optimizer = setup.build()
+    checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(model, optimizer), every=1)
+    for step in range((checkpoints.restore() or 0) + 1, steps + 1):
+        model(setup.batch(step))[0].backward()
+        if step == 3:
+            optimizer.step()
+        checkpoints.save(step)
+    checkpoints.wait()
+    return whole_state(model, optimizer)
+
+
+def test_pending_gradients_move_to_another_plan(tmp_path):
+    plans = [("row", "columns"), ("columns", "data"), ("table", "row")]
+    plans = [Setup(*ways, fused=False) for ways in plans]
+
+    def run(steps, setup, path):
+        return run_ranks(2, accumulating, setup, path, steps)
+
+    expected = run(3, plans[0], tmp_path / "plain")
+    *_, found = (run(*each, tmp_path / "moved") for each in enumerate(plans, 1))
+    torch.testing.assert_close(found, expected)

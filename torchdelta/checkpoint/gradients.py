@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from torchdelta.checkpoint.moved_gradients import merge, places_of
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.storage.tensors import laid_out_as
 from torchdelta.tables.layout import is_dtensor, local_part
@@ -20,8 +21,11 @@ _SPENT_DENSE, _SPENT_SPARSE = "dense", "sparse"
 
 
 class Gradients:
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers, self._stepping = optimizers, with_wrapped(optimizers)
+    """Follows the optimizers' steps, to store the gradients that a resume still needs."""
+
+    def __init__(self, model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._stepping = with_wrapped(optimizers)
         self._applied: dict[int, GradientVersion] = {}
         listen_to_optimizers(self)
 
@@ -37,21 +41,27 @@ class Gradients:
     def any_pending(self) -> bool:
         return any(map(self._is_pending, self._parameters()))
 
-    def state(self) -> list[Any]:
+    def state(self) -> dict[str, Any]:
         """For each parameter of each optimizer: its pending gradient, a spent mark, or None."""
-        return [self._entry(parameter) for parameter in self._parameters()]
+        entries = [self._entry(parameter) for parameter in self._parameters()]
+        if not any(map(torch.is_tensor, entries)):
+            return {"gradients": entries}
+        return {"gradients": entries, "gradient_places": places_of(self._model, self._parameters())}
 
-    def load(self, state: Sequence[Any] | None) -> None:
+    def moved(self, ranks: Iterable[Mapping[str, Any]], size: int) -> Sequence[Any]:
+        """What to `load` in another layout, from the states of all ranks that saved."""
+        parameters = self._parameters()
+        return merge(parameters, places_of(self._model, parameters), ranks, size)
+
+    def load(self, entries: Sequence[Any] | None) -> None:
         for index, parameter in enumerate(self._parameters()):
-            entry = state[index] if state else None
-            if isinstance(entry, torch.Tensor):
-                _set_gradient(parameter, entry.to(parameter.device))
-            elif entry:
-                _set_gradient(
-                    parameter, _zeros(local_part(parameter), sparse=entry == _SPENT_SPARSE)
-                )
-            else:
+            entry, local = entries[index] if entries else None, local_part(parameter)
+            if isinstance(entry, str):
+                entry = _sparse_zeros(local) if entry == _SPENT_SPARSE else torch.zeros_like(local)
+            if entry is None:
                 parameter.grad = None
+            else:
+                _set_gradient(parameter, entry.to(parameter.device))
 
     def _parameters(self) -> list[torch.Tensor]:
         return [p for optimizer in self._optimizers for p in parameters_of(optimizer)]
@@ -84,9 +94,7 @@ def _set_gradient(parameter: torch.Tensor, local: torch.Tensor) -> None:
     parameter.grad = laid_out_as(parameter, local)
 
 
-def _zeros(parameter: torch.Tensor, *, sparse: bool) -> torch.Tensor:
-    if not sparse:
-        return torch.zeros_like(parameter)
+def _sparse_zeros(parameter: torch.Tensor) -> torch.Tensor:
     ids = torch.empty(1, 0, dtype=torch.int64, device=parameter.device)
     values = parameter.new_empty(0, *parameter.shape[1:])  # No view: backward grows it in place.
     return torch.sparse_coo_tensor(ids, values, parameter.shape, check_invariants=True)

@@ -9,12 +9,12 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from torchdelta import interrupts
 from torchdelta.arguments import optional_step
 from torchdelta.checkpoint.base import SIGNAL, VersionHook
+from torchdelta.checkpoint.ddp import Reducers, agree
 from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
 from torchdelta.checkpoint.reading import choose
@@ -79,7 +79,10 @@ class DeltaCheckpointing(VersionHook):
             group=group,
             timeout=timeout,
         )
-        self._gradients = Gradients(working_optimizers(tracker.model, tracker.optimizers))
+        self._gradients = Gradients(
+            tracker.model, working_optimizers(tracker.model, tracker.optimizers)
+        )
+        self._reducers = Reducers(tracker.model)
         self._deferrals = 0
         # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.
         self._unsaved = [each for each in tracker.model.modules() if isinstance(each, KVTable)]
@@ -141,20 +144,27 @@ class DeltaCheckpointing(VersionHook):
                     return None
                 # The user's own code goes first: only it can still refuse, and that can be undone.
                 self._engine.cancel_rebase()  # It reads the tables, which a loader may replace.
+                size, ddp = coordinator.group.size, restore.state["ddp"] or []
                 with self._extras.loading(restore.state["extra"]):
                     restore.try_out(undo)
-                    coordinator.exchange(None, lambda _: None)
+                    with restore.chain.distrusted():
+                        offer = self._reducers.offer(ddp if restore.is_same_size else [], size)
+                    buckets = coordinator.exchange(offer, agree)
                 undo.pop_all()
             with restore.chain.distrusted(", and the model is partly restored"):
                 restore.apply()
-                self._load_gradients(restore)
+                self._gradients.load(restore.gradients)
+                self._reducers.load(ddp, buckets, size)
             if batches is not None:
                 position = restore.state["position"]
                 if "hooks" not in position and position["phase"] != Phase.BEFORE.value:
                     position["hooks"] = {"last": type(self).__name__}  # As 0.1.0 stored it.
-                controller_of(batches).load(position, batches.source)
+                controller_of(batches).load(position)
             elif restore.is_same_size:
                 rng.apply(restore.state["position"]["rng"])
+            else:
+                group = coordinator.group
+                rng.derive(restore.state["position"]["rng"], group.size, group.index)
             self._engine.go_on_from(restore.chain.manifest, restore.chain.plan)
             self._forget_first_rows()
             restored, self._overdue = restore.chain.manifest.step, False
@@ -195,11 +205,11 @@ class DeltaCheckpointing(VersionHook):
 
     def _more_state(self, step: int, group: Group) -> Mapping[str, Any]:
         if self._stage:
-            position = controller_of(self._stage).state_dict(self._stage.source)
+            position = controller_of(self._stage).state_dict()
         else:
             position = Position(step).to_state(rng.capture(), group.size) | {"hooks": None}
-        gradients, extra = self._gradients.state(), self._extras.state()
-        return {"position": position, "gradients": gradients, "extra": extra}
+        ddp, extra = self._reducers.state(group.size), self._extras.state()
+        return {"position": position, "ddp": ddp, "extra": extra, **self._gradients.state()}
 
     def _save(self, topic: str, step: int | None, **how: bool) -> bool:
         with interrupts.deferred():
@@ -244,17 +254,7 @@ class DeltaCheckpointing(VersionHook):
                 refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
             with chain.distrusted():
                 model = ModelLoad.reshaping(chain, flatten, self._engine.buffers, undo)
-                return Restore(chain, model, self._extras.objects, is_same_size=is_same_size)
+                parts = model, self._extras.objects, self._gradients
+                return Restore(chain, *parts, is_same_size=is_same_size)
 
         return choose(coordinator, log, step, prepare, fallback=fallback)
-
-    def _load_gradients(self, restore: Restore) -> None:
-        # On another world size the epoch starts again, and with it any accumulation.
-        gradients = restore.state["gradients"]
-        if (
-            restore.is_same_size
-            and not restore.is_same_layout
-            and any(map(torch.is_tensor, gradients))
-        ):
-            logger.warning("The pending gradients are of another sharding plan, and are dropped.")
-        self._gradients.load(gradients if restore.is_same_layout else None)

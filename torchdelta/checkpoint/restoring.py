@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import torch
 
+from torchdelta.checkpoint.gradients import Gradients
 from torchdelta.checkpoint.optimizers import OptimizerLoad
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.pipeline import rng
@@ -19,18 +20,24 @@ from torchdelta.storage.tensors import Spec
 from torchdelta.tables.optimizers import is_partitioned, local_optimizer
 from torchdelta.tables.registry import torchrec_support
 
-_PARTS = ("optimizers", "wrappers", "rules", "hidden", "tables", "extra", "position", "gradients")
+_PARTS = ("optimizers", "wrappers", "rules", "hidden", "tables", "extra", "position", "ddp")
+_GRADIENTS = ("gradients", "gradient_places")
 
 
 class Restore:
     """Building it checks the version against the live objects, and changes none of them.
 
-    `is_same_layout` says that each rank has the tensors that it had, and so can have its
-    gradients back.
+    `gradients` has this rank's pending ones, for the layout that it has now.
     """
 
     def __init__(
-        self, chain: Chain, model: ModelLoad, extras: Iterable[str], *, is_same_size: bool
+        self,
+        chain: Chain,
+        model: ModelLoad,
+        extras: Iterable[str],
+        gradients: Gradients,
+        *,
+        is_same_size: bool,
     ) -> None:
         self._model, live = model, model.flat
         self.chain, self.is_same_size = chain, is_same_size
@@ -42,7 +49,7 @@ class Restore:
         }
         targets = self._model.entries | self._moments
         handles = {name: entry.handle for name, entry in targets.items()}
-        self.state = chain.state(handles, *_PARTS)
+        self.state = chain.state(handles, *_PARTS, *_GRADIENTS)
         others = self._keep_own_partition(live, handles)
         rng.check(Position.from_state(self.state["position"])[1])
         if not is_same_size:
@@ -55,7 +62,11 @@ class Restore:
         stored = self.state["extra"].keys()
         missing = [f"it has no extra[{name!r}]" for name in extras if name not in stored]
         refuse_misfit(chain, missing, "Leave that out of `extra`.")
-        self.is_same_layout = is_same_size and self._optimizers.is_same_layout
+        self.gradients, size = self.state["gradients"], chain.manifest.world_size
+        if not (is_same_size and self._optimizers.is_same_layout):
+            ranks = (chain.state(handles, *_GRADIENTS, rank=rank) for rank in range(size))
+            is_pending = any(map(torch.is_tensor, self.gradients))
+            self.gradients = gradients.moved(ranks, size) if is_pending else None
         shards = {name: entry.shards for name, entry in targets.items()} | dict.fromkeys(others, ())
         keyed = {name: entry.records for name, entry in live.entries.items() if entry.records}
         chain.check(shards, {name: table.share for name, table in keyed.items() if table.share})

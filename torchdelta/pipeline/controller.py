@@ -12,16 +12,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
-import torch
-
 from torchdelta import interrupts
 from torchdelta.coordination.coordinator import Coordinator
 from torchdelta.errors import Preempted, TorchDeltaError
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.hooks import BEFORE_HOOKS, Boundary, Hook, HookProgress, HookRunner
-from torchdelta.pipeline.position import Phase, Position
+from torchdelta.pipeline.position import Fetched, Phase, Position
 from torchdelta.pipeline.runtime import StageRuntime
-from torchdelta.pipeline.sources import Fetched, is_one_shot
+from torchdelta.pipeline.sources import Source, is_one_shot
 from torchdelta.tracking.base import ModelDeltaTracker
 
 logger = logging.getLogger("torchdelta")
@@ -66,6 +64,7 @@ class Controller:
 
     def __init__(
         self,
+        source: Any,
         coordinator: Coordinator,
         tracker: ModelDeltaTracker | None,
         hooks: dict[str, Hook],
@@ -77,6 +76,7 @@ class Controller:
         self.runner = HookRunner(hooks, self.runtime)
         self.tracker, self.auto_boundary = tracker, auto_boundary
         self.position, self.rewinds = Position(), 0
+        self._source = Source(source)
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
         self._loop: int | None = None  # The id of the live iterator, which we must not keep alive.
@@ -109,7 +109,8 @@ class Controller:
         self._refuse_inside_hook("start a pass")
         with interrupts.deferred():
             self.runtime.resume(only_own=True)
-            if source is not self.runtime.source or not (self._interrupted or is_one_shot(source)):
+            is_open = self.runtime.source and self.runtime.source.iterable is source
+            if not (is_open and (self._interrupted or is_one_shot(source))):
                 self.leave_pass()
             batches = EpochIterator(self, source, before_opening)
             self._loop = id(batches)
@@ -150,7 +151,7 @@ class Controller:
         if loop == self._loop and self.runtime.is_in_own_process:
             with interrupts.deferred():
                 self._loop = None
-                if not (self._interrupted or is_one_shot(self.runtime.source)):
+                if not (self._interrupted or is_one_shot(self._source.iterable)):
                     self.leave_pass()
 
     def leave_pass(self) -> None:
@@ -165,35 +166,32 @@ class Controller:
             if self._interrupted:  # After Ctrl-C it stays, for the `save()` that may follow.
                 self._interrupted, self._rng_before_fetch = False, None
 
-    def state_dict(self, source: Any) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         position, state = self.position, self._rng_before_fetch
         if self._resumed and position.phase is not Phase.BEFORE:
             state = self._resumed
         is_ahead = (
             state or self._is_resuming or self._untrained or self.runtime.queue.has_read_ahead
         )
-        state = state or rng.capture(rng.generators_of(source))
+        state = state or rng.capture(self._source.generators)
         position = position if is_ahead else position.with_generators(state)
         hooks = asdict(self.runner.progress)
         return {**position.to_state(state, self.runtime.coordinator.group.size), "hooks": hooks}
 
-    def load(self, state: Mapping[str, Any], source: Any) -> None:
+    def load(self, state: Mapping[str, Any]) -> None:
         """Goes to a saved position. A live loop goes on from there."""
         position, resumed, world_size = Position.from_state(state)
         progress = HookProgress(**copy.deepcopy(state.get("hooks") or {"last": None}))
         with interrupts.deferred():
             self._rewind()
-            if world_size == self.runtime.coordinator.group.size:
-                self._resumed = resumed
-                rng.apply(resumed, rng.generators_of(source))
-            else:
-                if position.phase is Phase.WITHIN:
-                    logger.warning(
-                        "The position was saved by %d ranks, and there are now %d, so epoch %d "
-                        "starts again from its first batch.",
-                        *(world_size, self.runtime.coordinator.group.size, position.epoch),
-                    )
-                self._resumed, position = None, position.epoch_restarted()
+            group = self.runtime.coordinator.group
+            if world_size != group.size:
+                # A source that shuffles and then takes its share needs ranks that draw alike.
+                has_drawn = position.source_state and position.source_state.has_drawn
+                rng.derive(resumed, group.size, None if has_drawn else group.index)
+                resumed, position = rng.capture(self._source.generators), position.resized()
+            self._source.load(position, resumed)
+            self._resumed = resumed
             self._move_to(position)
             self.runner.go_back_to(progress)
             self._boundary_owed = self._is_resuming = True
@@ -201,6 +199,7 @@ class Controller:
     def restart_epoch(self) -> None:
         with interrupts.deferred():
             self._rewind()
+            self._source.restart_epoch()
             self._move_to(self.position.epoch_restarted())
 
     def set_seed(self, seed: int) -> None:
@@ -278,7 +277,7 @@ class Controller:
         has_ended = False
         while not has_ended:
             if self._boundary_owed:  # Asked again each time, since a hook may restore.
-                self._finish_boundary(batches.source)
+                self._finish_boundary()
                 continue
             if self.runtime.source is None:
                 self._open_pass(batches)
@@ -297,20 +296,23 @@ class Controller:
 
     def _open_pass(self, batches: EpochIterator) -> None:
         batches.before_opening()
-        front, source = self._front, batches.source
+        if batches.source is not self._source.iterable:  # DataLoader2 iterates a copy.
+            self._source = Source(batches.source)
+        front, source = self._front, self._source
+        source.generators.refresh()
         self._pass_origin = replace(front, passes=self.upcoming_pass + 1)
         self._rng_before_fetch = None
         if not self._goes_on_with(front):
             self._pass_origin = replace(self._pass_origin, source_state=None)
             if not self._untrained:
                 # Opening the source draws. Until a batch comes of it, a save must not show that.
-                self._rng_before_fetch = rng.capture(rng.generators_of(source))
+                self._rng_before_fetch = rng.capture(source.generators)
         self.runtime.open(source, front, self._resumed)
 
     def _peek(self) -> Fetched | None:
         if not (self.runtime.queue.has_read_ahead or self._rng_before_fetch or self._untrained):
             # A fetch may draw too. Until its batch is handed over, a save must not show that.
-            self._rng_before_fetch = rng.capture(rng.generators_of(self.runtime.source))
+            self._rng_before_fetch = rng.capture(self._source.generators)
         try:
             return self.runtime.peek()
         except Exception:
@@ -351,7 +353,7 @@ class Controller:
         self._move_to(position)
         self.runner.progress, self._boundary_owed = HookProgress(), True
 
-    def _finish_boundary(self, source: Any = None) -> None:
+    def _finish_boundary(self) -> None:
         """Runs the hooks that have not had the position's boundary yet."""
         if not self._boundary_owed:
             return
@@ -360,25 +362,26 @@ class Controller:
         is_new = progress.last == BEFORE_HOOKS and not self._is_resuming
         if self.tracker and is_new and not boundary.end_of_epoch:
             self.tracker.step()
-        with self._on_resumed_rng(source):
+        with self._on_resumed_rng():
             self.runner.fire(boundary, catching_up=self._is_resuming and boundary.end_of_epoch)
         self._boundary_owed = self.runner.progress is not progress
 
     @contextmanager
-    def _on_resumed_rng(self, source: Any) -> Iterator[None]:
+    def _on_resumed_rng(self) -> Iterator[None]:
         """The block draws from the saved RNG, and the pass goes on from where it leaves that."""
         saved, rewinds = self._resumed, self.rewinds
         if saved is None or self.position.phase is Phase.BEFORE:
             yield
             return
-        rng.apply(saved, generators := rng.generators_of(source))
+        rng.apply(saved, generators := self._source.generators)
+        before = generators.get()
         self._resumed = None
         try:
             yield
         finally:
             if rewinds == self.rewinds:
                 self._resumed = now = rng.capture(generators)
-                if not all(map(torch.equal, now["generators"], saved["generators"])):
+                if now["generators"] != before:
                     self.position = self.position.with_generators(now)
 
     def _move_to(self, position: Position) -> None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
-import torch
-
 from torchdelta.errors import PositionError
+from torchdelta.pipeline.draws import DrawRecord
+from torchdelta.pipeline.generators import Saved
 from torchdelta.pipeline.rng import RngState
+from torchdelta.pipeline.samplers import IndexRecord
+from torchdelta.pipeline.workers import WorkerRecord
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Phase(Enum):
@@ -24,18 +26,53 @@ class Phase(Enum):
 class SourceState(NamedTuple):
     """How to get a source back to just after its `offset`th batch of a pass.
 
-    The pass is opened under `start`, the RNG when it began. A `stateful` source then gets its
-    `state`. Any other is replayed, and checked by the fingerprints of the `first` batch and of all
-    up to the `last`. `generators` has the states of the source's own, after that batch.
+    One with `indices` skips those. Any other is opened under `start`, the RNG when the pass began.
+    If it is `stateful`, it then gets its `state`, and else it is replayed.
+
+    Attributes:
+        first: The fingerprint of a replay's first batch, and `last` that of all.
+        generators: The states of the source's own, after that batch.
+        length: The source's, if it has one.
+        has_drawn: Whether its order may depend on the global RNG.
+        draws: What a replay must know of the RNG, if that was recorded.
+        earlier: Where `state` alone will not do: a number of batches, and the state before them.
+        refetched: The `latest_senders` of the batches that a StatefulDataLoader is to fetch again.
+        is_foreign: Whether it is of a job with another number of ranks.
     """
 
     offset: int
-    start: RngState
-    stateful: bool
+    start: RngState | None = None
+    stateful: bool = False
     state: Any = None
     first: int = 0
     last: int = 0
-    generators: tuple[torch.Tensor, ...] = ()
+    generators: Saved = ()
+    length: int | None = None
+    has_drawn: bool = False
+    indices: IndexRecord | None = None
+    workers: WorkerRecord | None = None
+    draws: DrawRecord | None = None
+    earlier: tuple[int, Any] | None = None
+    refetched: tuple[int, ...] = ()
+    is_foreign: bool = False
+
+
+class Fetched(NamedTuple):
+    """A batch, and the source's state after it."""
+
+    batch: Any
+    state: SourceState
+
+
+class Progress(Enum):
+    """What a resume says while it looks for its place."""
+
+    REPLAYED = "a batch was skipped"
+    REOPENING = "the source is about to find its own place, which may take as long as a replay"
+
+
+Opening = Generator[Progress, None, Iterator[Fetched]]
+"""Finds a place in a pass, and returns the rest of it."""
 
 
 @dataclass(frozen=True)
@@ -57,10 +94,15 @@ class Position:
             return replace(self, phase=Phase.BEFORE, source_state=None)
         return replace(self, source_state=None)
 
+    def resized(self) -> Position:
+        """For a job with another number of ranks, which has no use for the old ones' generators."""
+        state = self.source_state if self.phase is Phase.WITHIN else None
+        state = state and state._replace(generators={}, workers=None, is_foreign=True)
+        return replace(self, source_state=state)
+
     def with_generators(self, rng: RngState) -> Position:
         """For when the loop may have drawn from the source's generators since the last fetch."""
-        generators = tuple(rng["generators"])
-        state = self.source_state and self.source_state._replace(generators=generators)
+        state = self.source_state and self.source_state._replace(generators=rng["generators"])
         return replace(self, source_state=state)
 
     def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:

@@ -9,8 +9,9 @@ import time
 import torch
 
 from torchdelta.coordination.clock import PauseClock
+from torchdelta.pipeline.position import Progress
 from torchdelta.pipeline.queue import PrefetchQueue
-from torchdelta.pipeline.sources import Progress, Reader
+from torchdelta.pipeline.sources import Reader
 
 logger = logging.getLogger("torchdelta")
 

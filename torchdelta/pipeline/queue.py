@@ -16,7 +16,8 @@ from torchdelta import interrupts
 from torchdelta.coordination.clock import PauseClock
 from torchdelta.errors import Fault, describe
 from torchdelta.pipeline.policy import Decision, RankStatus, ShutdownNotice
-from torchdelta.pipeline.sources import Fetched, Reader
+from torchdelta.pipeline.position import Fetched
+from torchdelta.pipeline.sources import Reader
 
 _SETTLE = 1.0  # Seconds that closing a pass waits for the source to be let go.
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
+
+from torchdelta.pipeline.generators import Generators
 
 logger = logging.getLogger("torchdelta")
 
 RngState = dict[str, Any]
 
 _ACCELERATORS = ("cuda", "xpu")
-_SAMPLING_PARTS = ("sampler", "batch_sampler", "dataset")
 _PROBES = 16  # Each costs some tens of microseconds.
 
 
-def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
-    """The global generators of torch, Python and numpy, and the given ones."""
+def capture(generators: Generators | None = None) -> RngState:
+    """The global generators of torch, Python and numpy, and a source's own."""
     version, words, gauss = random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
     if "key" in numpy["state"] and numpy["bit_generator"] == "MT19937":
@@ -30,7 +32,7 @@ def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
         "torch": torch.get_rng_state(),
         "python": [version, _pack(words), gauss],
         "numpy": numpy,
-        "generators": [generator.get_state() for generator in generators],
+        "generators": generators.get() if generators else {},
     }
     for name in _ACCELERATORS:
         if getattr(torch, name).is_initialized():
@@ -38,9 +40,10 @@ def capture(generators: Sequence[torch.Generator] = ()) -> RngState:
     return state
 
 
-def apply(state: RngState, generators: Sequence[torch.Generator] = ()) -> None:
+def apply(state: RngState, generators: Generators | None = None) -> None:
     _set_globals(state, torch.default_generator, random, np.random)
-    set_generators(generators, state["generators"])
+    if generators:
+        generators.set(state["generators"])
     for name in _ACCELERATORS:
         if name in state and getattr(torch, name).is_available():
             getattr(torch, name).set_rng_state(state[name])
@@ -52,8 +55,25 @@ def check(state: RngState) -> None:
     is_known = isinstance(kind, type) and issubclass(kind, np.random.BitGenerator)
     numpy = np.random.RandomState(kind(0) if is_known else 0)  # type: ignore[misc]
     _set_globals(state, torch.Generator(), random.Random(0), numpy)
-    if not all(map(torch.is_tensor, list(state["generators"]))):
-        raise ValueError("a generator's state is no tensor")
+    own = state["generators"]
+    kind, states = (str, own.values()) if isinstance(own, Mapping) else (torch.Tensor, own)
+    if not all(isinstance(each, kind) for each in states):
+        raise ValueError(f"a generator's state is no {kind.__name__}")
+
+
+def derive(saved: RngState, size: int, index: int | None) -> None:
+    """Seeds the global generators for one of `size` ranks, from those of a job of another size.
+
+    With no `index`, ranks get the same as each other if, and only if, they have the same now.
+    """
+    digest = xxhash.xxh3_128(repr((size, index, saved["numpy"]["state"].get("pos"))).encode())
+    for state in (saved, capture()) if index is None else (saved,):
+        for words in (state["torch"], state["python"][1], state["numpy"]["state"].get("key", ())):
+            digest.update(np.asarray(words).tobytes())
+    of_torch, python, numpy = np.random.SeedSequence(digest.intdigest()).generate_state(3).tolist()
+    torch.manual_seed(of_torch)
+    random.seed(python)
+    np.random.seed(numpy)
 
 
 def _set_globals(state: RngState, of_torch: torch.Generator, python: Any, numpy: Any) -> None:
@@ -68,13 +88,8 @@ def _set_globals(state: RngState, of_torch: torch.Generator, python: Any, numpy:
     numpy.set_state(own)
 
 
-def set_generators(generators: Sequence[torch.Generator], states: Sequence[torch.Tensor]) -> None:
-    for generator, state in zip(generators, states, strict=False):
-        generator.set_state(state)
-
-
 @contextmanager
-def preserved(generators: Sequence[torch.Generator]) -> Iterator[None]:
+def preserved(generators: Generators) -> Iterator[None]:
     state = capture(generators)
     try:
         yield
@@ -88,19 +103,6 @@ def global_digest() -> int:
     words = tuple(np.asarray(part).tobytes() for part in numpy.values() if np.ndim(part))
     counters = tuple(part for part in numpy.values() if not np.ndim(part))
     return hash((torch.get_rng_state().numpy().tobytes(), random.getstate(), words, counters))
-
-
-def generators_of(source: Any) -> list[torch.Generator]:
-    """The generators of a loader, its samplers and its dataset."""
-    found, parts = [], [source]
-    for part in parts:
-        fields = getattr(part, "__dict__", {})
-        generator = fields.get("generator")
-        if isinstance(generator, torch.Generator) and generator not in found:
-            found.append(generator)
-        inner = [fields[name] for name in _SAMPLING_PARTS if name in fields]
-        parts.extend(new for new in inner if not any(new is seen for seen in parts))
-    return found
 
 
 class RaceProbe:

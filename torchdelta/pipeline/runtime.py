@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,11 +23,11 @@ from torchdelta.errors import (
 )
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.policy import ShutdownNotice
-from torchdelta.pipeline.position import Phase, Position, SourceState
+from torchdelta.pipeline.position import Fetched, Phase, Position, SourceState
 from torchdelta.pipeline.prefetcher import Prefetcher
 from torchdelta.pipeline.queue import PrefetchQueue
 from torchdelta.pipeline.rounds import Rounds
-from torchdelta.pipeline.sources import Fetched, default_prefetch, read_pass
+from torchdelta.pipeline.sources import Source
 
 logger = logging.getLogger("torchdelta")
 
@@ -50,7 +50,7 @@ class StageRuntime:
         self.coordinator, self.queue = coordinator, PrefetchQueue(coordinator.clock)
         self.data_wait = self.peer_wait = 0.0
         self.dropped = 0
-        self.source: Any = None  # That of the pass under way.
+        self.source: Source | None = None  # That of the pass under way.
         self._prefetch, self._warm, self._depth = prefetch, warm, 0
         self._probe = rng.RaceProbe(enabled=bool(prefetch))  # The default never races.
         self._pid, self._step = os.getpid(), 0
@@ -122,11 +122,12 @@ class StageRuntime:
         with self.together(topic, confirm=False):
             return self.coordinator.exchange(report, decide)
 
-    def open(self, source: Any, position: Position, resumed: rng.RngState | None) -> None:
+    def open(self, source: Source, position: Position, resumed: rng.RngState | None) -> None:
         """Begins the pass that follows `position`. `resumed` is the saved RNG, if it was loaded."""
         self.start()
-        self._depth = default_prefetch(source) if self._prefetch is None else self._prefetch
-        reader = read_pass(source, position, resumed, self._warm if self._depth else None)
+        self._depth = source.default_prefetch if self._prefetch is None else self._prefetch
+        warm = self._warm if self._depth else None
+        reader = source.read(position, resumed, is_ahead=bool(self._depth), warm=warm)
         is_mid_pass = bool(resumed) and position.phase is Phase.WITHIN
         is_at_start = not is_mid_pass and position.phase is not Phase.ENDED
         self._epoch_begun = position.epoch if is_at_start else None
@@ -162,11 +163,11 @@ class StageRuntime:
         # Or the next pass would depend on how far the prefetch happened to get.
         has_ended = at_end and self.coordinator.group.rank in self.queue.exhausted_ranks
         states = self._last_state.generators if self._last_state and not has_ended else ()
-        rewind = partial(rng.set_generators, rng.generators_of(source), states) if states else None
+        rewind = partial(source.generators.set, states, only_followed=True) if states else None
         # On demand, a source's `finally` is its own code too, and must not run beside the loop.
         leftover = self.queue.close(rewind, waits=not self._depth)
         if at_end:
-            self._count_dropped(source, leftover)
+            self._count_dropped(leftover)
 
     def pause(self) -> None:
         """Turns the one switch on, beside which there may be any number of `paused` blocks."""
@@ -232,12 +233,10 @@ class StageRuntime:
         if not can_go_on:
             raise self.coordinator.error(is_shut_down=self.queue.is_shut_down)
 
-    def _count_dropped(self, source: Any, leftover: list[Fetched]) -> None:
+    def _count_dropped(self, leftover: list[Fetched]) -> None:
         dropped = len(leftover)
         if leftover and not self.queue.is_exhausted:
-            with suppress(TypeError, NotImplementedError):
-                taken = leftover[0].state.offset - 1
-                dropped = max(dropped, len(source) - taken)
+            dropped = max(dropped, (leftover[0].state.length or 0) - leftover[0].state.offset + 1)
         self.dropped += dropped
         if self._epoch_begun is not None and not self._has_taken:
             logger.warning(

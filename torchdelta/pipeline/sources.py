@@ -2,36 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-import logging
+import functools
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils import data
 from torch.utils.data.dataloader import _InfiniteConstantSampler
 
+from torchdelta import _compat
 from torchdelta.errors import PositionError
-from torchdelta.pipeline import rng
-from torchdelta.pipeline.fingerprint import fingerprint
-from torchdelta.pipeline.position import Phase, Position, SourceState
-
-logger = logging.getLogger("torchdelta")
-
-
-class Progress(Enum):
-    REPLAYED = "a batch was skipped"
-    REOPENING = "the source is about to find its own place, which may take as long as a replay"
-
-
-class Fetched(NamedTuple):
-    """A batch, and the source's state after it."""
-
-    batch: Any
-    state: SourceState
-
+from torchdelta.pipeline import replay, rng, stateful, workers
+from torchdelta.pipeline.draws import DrawHistory
+from torchdelta.pipeline.generators import Generators, Saved, states_of
+from torchdelta.pipeline.position import Fetched, Opening, Phase, Position, Progress, SourceState
+from torchdelta.pipeline.samplers import IndexStream, Samplers
 
 Reader = Generator[Fetched | Progress, None, None]
 
@@ -48,95 +35,211 @@ _SAMPLERS = (
     data.DistributedSampler,
     _InfiniteConstantSampler,
 )
-
-_END: Any = object()
-_OTHER_ORDER = (
-    "the source's order differs from the saved run's. "
-    "Seed the source from the epoch (`torch.manual_seed`, a `generator=`, `set_epoch`), or give it "
-    "`state_dict` and `load_state_dict`. To go on from the epoch's start instead, call "
-    "`restart_epoch()` on the stage after restoring."
-)
-_PERSISTENT = (
-    "Persistent workers carry their RNG from one epoch to the next, and it cannot be saved. If the "
-    "dataset draws from the global RNG, pass `persistent_workers=False` for an exact resume."
-)
-_RESEEDED = (
-    "This loader resumes without its workers' RNG. If the dataset draws from the global RNG, the "
-    "draws may now differ from an undisturbed run's. For an exact resume, use a plain DataLoader, "
-    "or seed each sample's draws from the epoch and its index."
+_UNKNOWN_REMAINDER = (
+    "the position was saved within an epoch by another number of ranks, and the samples that are "
+    "left can be known only for a DataLoader with a DistributedSampler. Finish the epoch on as "
+    "many ranks as before, or call `restart_epoch()` after restoring, to train it again."
 )
 
 
-def default_prefetch(source: Any) -> int:
-    """How many batches to fetch ahead when the user has not said.
+class Source:
+    """A stage's source, over all of its passes.
 
-    An unknown source may refill a buffer that the loop still holds, draw from a generator that the
-    loop draws from too, or depend on what the loop has done. It gets 0.
+    A map-style DataLoader resumes by its indices, a source with `state_dict` from that, and any
+    other by a replay.
     """
-    if type(source) is data.DataLoader:
-        # Persistent workers would carry the draws for batches that a `break` gives up.
-        has_own_workers = source.num_workers > 0 and not source.persistent_workers
-        sampler = source.sampler if source.batch_sampler is None else source.batch_sampler
-        is_safe = has_own_workers and _draws_at_once(sampler) and not rng.generators_of(source)
-    else:
-        is_safe = type(source) in _SEQUENCES
-    return _DEFAULT_DEPTH if is_safe else 0
 
+    def __init__(self, iterable: Any) -> None:
+        self.iterable = iterable
+        is_indexed = workers.is_stock(iterable) and not _is_stream_loader(iterable)
+        self._samplers = Samplers(iterable) if is_indexed else None
+        self._caught_up: SourceState | None = None
+        self._error: Exception | None = None
+        self._held_back: Saved | None = None
 
-def _draws_at_once(sampler: Any) -> bool:
-    if type(sampler) is data.BatchSampler:
-        return _draws_at_once(sampler.sampler)
-    return type(sampler) in (*_SAMPLERS, *_SEQUENCES)
+    @functools.cached_property
+    def generators(self) -> Generators:
+        return Generators(self.iterable, follows_all=isinstance(self.iterable, data.DataLoader))
 
+    @property
+    def default_prefetch(self) -> int:
+        """How many batches to fetch ahead when the user has not said.
 
-def read_pass(
-    source: Any,
-    position: Position,
-    resumed: rng.RngState | None,
-    warm: Callable[[Any], None] | None,
-) -> Reader:
-    """The pass that follows `position`. `resumed` is the saved RNG, if the position was loaded."""
-    generators = rng.generators_of(source)
-    saved = position.source_state if resumed else None
-    if resumed:
-        _warn_of_lost_draws(source, position)
-    if resumed and position.phase is not Phase.WITHIN:
-        yield from _catch_up(source, position)
-    if position.phase is Phase.ENDED:
-        if resumed:
-            rng.apply(resumed, generators)
-        return
-    if resumed and saved and position.phase is Phase.WITHIN:
+        An unknown source may refill a buffer that the loop still holds, draw from a generator that
+        the loop draws from too, or depend on what the loop has done. It gets 0.
+        """
+        source = self.iterable
+        if type(source) is data.DataLoader:
+            # Persistent workers would carry the draws for batches that a `break` gives up.
+            has_own_workers = source.num_workers > 0 and not source.persistent_workers
+            sampler = source.sampler if source.batch_sampler is None else source.batch_sampler
+            is_safe = has_own_workers and _draws_at_once(sampler) and not self.generators.found
+        else:
+            is_safe = type(source) in _SEQUENCES
+        return _DEFAULT_DEPTH if is_safe else 0
+
+    def load(self, position: Position, resumed: rng.RngState) -> None:
+        """Sets the RNG, and does what must come before the program's next `set_epoch`."""
+        saved, samplers, is_before = (
+            position.source_state,
+            self._samplers,
+            position.phase is Phase.BEFORE,
+        )
+        self._caught_up = self._error = self._held_back = None
+        if samplers and saved and saved.indices and not (samplers.is_stock or saved.is_foreign):
+            try:
+                if samplers.is_as_built:
+                    samplers.catch_up(saved.indices, self.generators, sets_epoch=is_before)
+                    # The program's `set_epoch` must find the generators as it once did.
+                    self._held_back = None if is_before else resumed["generators"]
+                if is_before:
+                    deque(self._catch_up(position), maxlen=0)
+                    self._caught_up = saved
+            except Exception as error:  # The loop gets it, unless `restart_epoch()` comes first.
+                self._error = error
+        rng.apply(resumed, None if self._held_back else self.generators)
+
+    def restart_epoch(self) -> None:
+        self.generators.set(self._held_back or {})
+        self._error = self._held_back = None
+
+    def read(
+        self,
+        position: Position,
+        resumed: rng.RngState | None,
+        *,
+        is_ahead: bool,
+        warm: Callable[[Any], None] | None,
+    ) -> Reader:
+        """The pass that follows `position`. `resumed` is the saved RNG, if that was loaded."""
+        generators, saved = self.generators, position.source_state if resumed else None
+        is_ahead |= type(self.iterable) in _SEQUENCES  # So nothing looks for draws.
+        self._held_back = None
+        if self._error:
+            raise self._error
+        if resumed and position.phase is not Phase.WITHIN and saved is not self._caught_up:
+            yield from self._catch_up(position)
+        if position.phase is Phase.ENDED:
+            if resumed:
+                rng.apply(resumed, generators)
+            return
+        if resumed and saved and position.phase is Phase.WITHIN:
+            if not (saved.workers or saved.stateful or saved.is_foreign) and position.passes > 1:
+                self._start_workers(None)
+            batches = yield from self._resume(saved, is_ahead=is_ahead)
+            rng.apply(resumed)
+            generators.refresh()
+            generators.set(saved.generators, only_followed=True)
+        else:
+            batches = self._begin(position.epoch, is_ahead=is_ahead)
+        for number, (batch, state) in enumerate(batches):
+            if not number:
+                generators.refresh(is_in_use=True)
+            if warm:
+                with suppress(Exception):  # It is a hint. A bad batch is refused at its own step.
+                    warm(batch)
+            yield Fetched(batch, state._replace(generators=states_of(generators.followed)))
+
+    def _begin(self, epoch: int, *, is_ahead: bool) -> Iterator[Fetched]:
+        source, length = self.iterable, self._length()
+        if self._samplers and not self._keeps_own_place(self._samplers):
+            history = self._history(None)
+            stream = self._samplers.begin(epoch, history)
+            return self._open_indexed(stream, history, SourceState(0, length=length), is_ahead)
+        if stateful.is_stateful(source):
+            return stateful.begin(source, self.generators, length)
+        return replay.begin(source, self.generators, length, is_watched=not is_ahead)
+
+    def _resume(self, saved: SourceState, *, is_ahead: bool) -> Opening:
+        source, generators, samplers = self.iterable, self.generators, self._samplers
+        if saved.is_foreign and not (saved.indices and saved.indices["shard"]):
+            if saved.length is None or saved.offset < saved.length:
+                raise PositionError(_UNKNOWN_REMAINDER)
+            return iter(())
         if saved.stateful:
-            batches = yield from _reopen(source, saved)
-        else:
-            _start_workers(source, earlier_passes=position.passes - 1)
-            batches = yield from _replay(source, saved)
-        rng.apply(resumed)
-        rng.set_generators(generators, saved.generators)
-    else:
-        saved = SourceState(0, rng.capture(generators), is_stateful(source))
-        batches = iter(source)
-    offset, start, stateful, state, first, last, _ = saved
-    while (batch := next(batches, _END)) is not _END:
-        offset += 1
-        if stateful:
-            state = copy.deepcopy(source.state_dict())  # It may alias what the next fetch changes.
-        else:
-            last = fingerprint(batch, last)
-            first = last if offset == 1 else first
-        states = tuple(generator.get_state() for generator in generators)
-        if warm:
-            with suppress(Exception):  # It is a hint. A bad batch is refused at its own step.
-                warm(batch)
-        yield Fetched(batch, SourceState(offset, start, stateful, state, first, last, states))
+            return (yield from stateful.resume(source, generators, saved))
+        if not saved.indices:
+            return (yield from replay.resume(source, generators, saved, is_watched=not is_ahead))
+        if not samplers:
+            raise PositionError(
+                f"the position was saved by a map-style DataLoader, and the source is a "
+                f"{type(source).__name__}. Use the same kind of source, or call `restart_epoch()` "
+                "after restoring."
+            )
+        yield Progress.REOPENING
+        if stateful.is_stateful(source):
+            source.load_state_dict({})  # It may be in `extra` too.
+        history, length = self._history(saved), self._length()
+        stream = samplers.resume(saved.indices, history, generators, is_foreign=saved.is_foreign)
+        offset = samplers.batches_before(stream.record)
+        state = saved._replace(offset=offset, length=length, is_foreign=False)
+        batches = self._open_indexed(stream, history, state, is_ahead)
+        yield Progress.REPLAYED
+        return batches
 
+    def _open_indexed(
+        self, stream: IndexStream, history: DrawHistory, state: SourceState, is_ahead: bool
+    ) -> Iterator[Fetched]:
+        loader, generators = self.iterable, self.generators
+        is_stock = bool(self._samplers and self._samplers.is_stock)
+        stream.is_watched = not is_ahead and bool(generators.followed or not is_stock)
+        if not loader.num_workers:
+            load = functools.partial(_compat.load_batch, loader)
+            stream.before_first = lambda indices: generators.make_missing(lambda: load(indices))
+        batches = workers.iterate(loader, state.workers, indices=stream)
 
-def is_stateful(source: Any) -> bool:
-    # DataLoader2 has the methods, but its state is a pickled graph with no place in the epoch.
-    if any(kind.__module__.startswith("torchdata.dataloader2") for kind in type(source).__mro__):
-        return False
-    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        def fetched(offset: int, batch: Any) -> Fetched:
+            after = state._replace(
+                offset=offset,
+                indices=stream.place_after_next(),
+                workers=workers.record_of(batches),
+                has_drawn=state.has_drawn or (history.has_drawn and not is_stock),
+            )
+            return Fetched(batch, after)
+
+        return (fetched(*each) for each in enumerate(batches, state.offset + 1))
+
+    def _catch_up(self, position: Position) -> Generator[Progress, None, None]:
+        """Leaves a new source as the last pass left the old one, by finishing that pass again."""
+        saved, samplers = position.source_state, self._samplers
+        if saved is None or saved.is_foreign:
+            return
+        is_persistent = _has_persistent_workers(self.iterable)
+        if saved.indices and samplers:
+            is_needed = is_persistent or not (samplers.is_stock or samplers.is_restored)
+        else:
+            has_drawn = saved.workers is not None and any(saved.workers["now"])
+            is_needed = saved.stateful or (is_persistent and has_drawn)
+        with rng.preserved(self.generators):
+            if is_needed:
+                next((yield from self._resume(saved, is_ahead=False)), None)
+            else:
+                self._start_workers(saved.workers)
+
+    def _start_workers(self, saved: workers.WorkerRecord | None) -> None:
+        # Persistent workers draw their seed in the loader's first pass alone.
+        if _has_persistent_workers(self.iterable):
+            workers.iterate(self.iterable, saved)
+
+    def _keeps_own_place(self, samplers: Samplers) -> bool:
+        """For a StatefulDataLoader with stateful parts, or one whose state the program is using."""
+        loader = self.iterable
+        if not stateful.is_stateful(loader):
+            return False
+        is_in_use = getattr(loader, "next_iter_state", True) or loader._initial_iter_for_state_dict
+        return bool(is_in_use) or samplers.has_state_dict or stateful.is_stateful(loader.dataset)
+
+    def _history(self, saved: SourceState | None) -> DrawHistory:
+        ahead = self.iterable.num_workers * (self.iterable.prefetch_factor or 0)
+        draws = saved.indices["current"]["draws"] if saved and saved.indices else None
+        return DrawHistory(self.generators, draws, ahead=ahead)
+
+    def _length(self) -> int | None:
+        if _is_stream_loader(self.iterable):  # Its length is a guess.
+            return None
+        with suppress(Exception), rng.preserved(self.generators):
+            return len(self.iterable)
+        return None
 
 
 def is_one_shot(source: Any) -> bool:
@@ -148,86 +251,15 @@ def is_one_shot(source: Any) -> bool:
     return code is None or not code.co_names
 
 
-def _warn_of_lost_draws(source: Any, position: Position) -> None:
-    """For the resumes that no replay checks. We cannot see whether a worker draws."""
-    is_within = position.phase is Phase.WITHIN
-    if is_within and is_stateful(source) and getattr(source, "num_workers", None):
-        logger.warning(_RESEEDED)
-    elif not is_within and position.passes and _has_persistent_workers(source):
-        logger.warning(_PERSISTENT)
+def _draws_at_once(sampler: Any) -> bool:
+    if type(sampler) is data.BatchSampler:
+        return _draws_at_once(sampler.sampler)
+    return type(sampler) in (*_SAMPLERS, *_SEQUENCES)
+
+
+def _is_stream_loader(source: Any) -> bool:
+    return isinstance(source, data.DataLoader) and isinstance(source.dataset, data.IterableDataset)
 
 
 def _has_persistent_workers(source: Any) -> bool:
     return bool(getattr(source, "persistent_workers", False))
-
-
-def _other_order(source: Any) -> PositionError:
-    hint = f" {_PERSISTENT}" if _has_persistent_workers(source) else ""
-    return PositionError(_OTHER_ORDER + hint)
-
-
-def _reopen(source: Any, saved: SourceState) -> Generator[Progress, None, Iterator[Any]]:
-    if not is_stateful(source):
-        raise PositionError(
-            f"the position was saved by a source with `state_dict`, which {type(source).__name__} "
-            "lacks. Use the same kind of source, or call `restart_epoch()` after restoring."
-        )
-    yield Progress.REOPENING
-    rng.apply(saved.start, rng.generators_of(source))  # Its state may leave its shuffle out.
-    source.load_state_dict(copy.deepcopy(saved.state))
-    batches = _open_in_place(source)
-    yield Progress.REPLAYED
-    return batches
-
-
-def _open_in_place(source: Any) -> Iterator[Any]:
-    if not getattr(source, "restart_on_stop_iteration", False):
-        return iter(source)
-    # A nodes.Loader would slip into its next epoch if it was saved at the last batch.
-    source.restart_on_stop_iteration = False
-    try:
-        return iter(source)
-    finally:
-        source.restart_on_stop_iteration = True
-
-
-def _catch_up(source: Any, position: Position) -> Generator[Progress, None, None]:
-    """Leaves a new source as the finished passes left the old one."""
-    with rng.preserved(rng.generators_of(source)):
-        if position.source_state and position.source_state.stateful:
-            next((yield from _reopen(source, position.source_state)), None)
-        else:
-            _start_workers(source, earlier_passes=position.passes)
-
-
-def _start_workers(source: Any, earlier_passes: int) -> None:
-    # Persistent workers draw their seed in the loader's first pass alone.
-    if earlier_passes and _has_persistent_workers(source):
-        iter(source)
-
-
-def _replay(source: Any, saved: SourceState) -> Generator[Progress, None, Iterator[Any]]:
-    rng.apply(saved.start, rng.generators_of(source))
-    batches, seen, after_first = iter(source), 0, None
-    for index in range(saved.offset):
-        if (batch := next(batches, _END)) is _END:
-            raise PositionError(
-                f"the source ended after {index:,} batches, and the position is after "
-                f"{saved.offset:,}. Use the same data, or call `restart_epoch()` on the stage "
-                "after restoring."
-            )
-        seen = fingerprint(batch, seen)
-        if index == 0:
-            if seen != saved.first:
-                raise _other_order(source)
-            after_first = rng.global_digest()
-        yield Progress.REPLAYED
-    if seen != saved.last:
-        if rng.global_digest() == after_first:
-            raise _other_order(source)
-        logger.warning(
-            "The source draws from the global RNG as it goes, so only the first of the %d batches "
-            "replayed could be checked. If the draws decide the order, give it its own generator.",
-            saved.offset,
-        )
-    return batches

@@ -66,7 +66,7 @@ class Stage:
         named = named_hooks(hooks)
         self.source = source
         self._controller = Controller(
-            coordinator, tracker, named, prefetch=prefetch, auto_boundary=auto_boundary
+            source, coordinator, tracker, named, prefetch=prefetch, auto_boundary=auto_boundary
         )
         for hook in named.values():
             hook.attach(self)
@@ -105,7 +105,7 @@ class Stage:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's position and RNG, as a copy that counts the batch in hand as done."""
-        return self._controller.state_dict(self.source)
+        return self._controller.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from `state`. Raises TorchDeltaError inside a pass."""
@@ -114,7 +114,7 @@ class Stage:
                 "the state was loaded after `iter()`, and that pass has not ended. Call "
                 "`load_state_dict` before the loop, or drop the iterator first."
             )
-        self._controller.load(state, self.source)
+        self._controller.load(state)
 
     def restart_epoch(self) -> None:
         """Forgets the place within the epoch, keeping `step` and `epoch`. Call it on all ranks."""
@@ -145,6 +145,13 @@ class Stage:
         """
         self._controller.shutdown()
 
+    def __len__(self) -> int:
+        """The source's length. Raises TypeError if it has none."""
+        return len(self.source)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __enter__(self: S) -> S:
         self._controller.adopt_thread()
         self._controller.runtime.start()
@@ -162,7 +169,7 @@ class FullSync(Stage, IterDataPipe[Any]):
     Iterating is collective. It raises SyncTimeoutError or PeerFailedError alike on all ranks.
 
     Args:
-        source: Any iterable. One with `state_dict` resumes without a replay.
+        source: Any iterable. A map-style DataLoader, or one with `state_dict`, needs no replay.
         timeout: The seconds that ranks wait for each other's batch, pauses and hooks aside.
         tracker: Sees each batch as it is handed over.
         hooks: Run in order at each boundary for which they are due.

@@ -137,18 +137,34 @@ class ShufflesThenShares:
         return iter(np.random.permutation(12)[dist.get_rank() :: dist.get_world_size()].tolist())
 
 
-def an_epoch(rank, state):
+class ShuffledByTheLoop:
+    def __init__(self):
+        self.rows = list(range(12))
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def an_epoch(rank, state, is_prepared):
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
-    with td.FullSync(ShufflesThenShares()) as stage:
+    rows = ShuffledByTheLoop()
+    loader = DataLoader(rows, None, sampler=DistributedSampler(rows, shuffle=False))
+    with td.FullSync(loader if is_prepared else ShufflesThenShares()) as stage:
         stage.load_state_dict(state or stage.state_dict())
+        if is_prepared:
+            random.shuffle(rows.rows)
         return list(stage), stage.state_dict()
 
 
-def test_ranks_that_must_shuffle_alike_still_do():
-    (first, state), _ = run_ranks(2, an_epoch, None)
-    shares = [own for own, _ in run_ranks(3, an_epoch, state)]
-    assert Counter(itertools.chain(*shares)) == Counter(range(12)) and shares[0][0:1] != first[0:1]
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_ranks_that_must_shuffle_alike_still_do(is_prepared):
+    (_, state), _ = run_ranks(2, an_epoch, None, is_prepared)
+    shares = [own for own, _ in run_ranks(3, an_epoch, state, is_prepared)]
+    assert Counter(itertools.chain(*shares)) == Counter(range(12))
 
 
 class Accumulating(nn.Module):

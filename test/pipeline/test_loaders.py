@@ -159,6 +159,113 @@ def test_draws_in_workers(kind, sampler, workers):
     run_ranks(1, resumes, kind, sampler, workers)
 
 
+class Plain(data.Dataset):
+    def __init__(self):
+        self.rows, self.epoch = list(range(SIZE)), 0
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return self.rows[index], self.epoch
+
+
+class ResampledNegatives(Plain):
+    def prepare(self, loader, epoch):
+        self.rows = np.random.randint(999, size=SIZE).tolist()
+
+
+class CountedEpochs(Plain):
+    def prepare(self, loader, epoch):
+        self.epoch += 1
+
+
+class NewSamplers(Plain):
+    def prepare(self, loader, epoch):
+        loader.batch_sampler.sampler = random.Random(epoch).sample(range(SIZE), 9)
+
+
+class Caching(Plain):
+    def __getitem__(self, index):
+        return vars(self).setdefault("cache", {}).setdefault(index, index)
+
+
+class Noise:
+    own = random.Random()
+
+    @staticmethod
+    def draw():
+        return Noise.own.random()
+
+
+class FarGenerators(Plain):
+    def __init__(self):
+        self.rows = [list(range(30)) for _ in range(200)]
+        self.parts = data.ConcatDataset([Negatives()] * 299 + [Negatives()])
+        Noise.own.seed(0)
+
+    def __getitem__(self, index):
+        return Noise.draw(), self.parts.datasets[-1].own.random()
+
+
+class CountedByIterating(CountsItsEpochs):
+    def __len__(self):
+        return sum(1 for _ in self)
+
+
+def prepared(_, dataset, workers):
+    sampler = CountedByIterating if dataset is Plain else lambda: None
+    options = WORKERS[workers]
+    assert_resumes_anywhere(
+        lambda: DataLoader(dataset(), 4, sampler=sampler(), **options), 5 if options else 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("dataset", "workers"),
+    [
+        *((each, "no workers") for each in (Plain, *Plain.__subclasses__())),
+        (ResampledNegatives, "workers"),
+        (CountedEpochs, "persistent"),
+        (NewSamplers, "persistent"),
+    ],
+)
+def test_what_the_program_does_around_its_loader(dataset, workers):
+    run_ranks(1, prepared, dataset, workers)
+
+
+class ShuffledAgain(Plain):
+    def prepare(self, loader, epoch):
+        random.shuffle(self.rows)
+
+
+def unseeded_split():
+    return data.Subset(range(99), random.SystemRandom().sample(range(99), SIZE))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name"), [(ShuffledAgain, "rows"), (unseeded_split, "indices")]
+)
+def test_other_data_under_the_same_indices_is_refused(dataset, name):
+    def build():
+        return DataLoader(dataset(), 4)
+
+    with pytest.raises(td.PositionError, match=f"`loader.dataset.{name}` differs"):
+        staged(build, staged(build)[1][7][0])
+
+
+def test_a_sampler_that_carries_a_list_resumes_after_a_restarted_epoch():
+    def build():
+        return DataLoader(range(SIZE), 4, sampler=ShufflesInPlace())
+
+    with td.FullSync(built(build)) as stage:
+        stage.load_state_dict(staged(build)[1][7][0])
+        stage.restart_epoch()
+        next(batches := iter(stage))
+        state, expected = stage.state_dict(), plainly([*batches])
+    assert [batch for _, batch, _ in staged(build, state)[0][:3]] == expected
+
+
 def reads_only_the_rest(_, kind, workers):
     def build():
         return loaders.append(kind(Fixed(), 3, shuffle=True, **WORKERS[workers])) or loaders[-1]

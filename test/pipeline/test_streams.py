@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch.utils import data
 from torch.utils.data import DataLoader
 from torchdata import nodes
@@ -71,6 +72,22 @@ class RollsOverAtOnce(RollsOver):
 class RollsOverWithALength(RollsOver):
     def __len__(self):
         return self.size
+
+
+class OnlyCounts(Cursor, data.IterableDataset):
+    def __iter__(self):
+        for _ in range(self.done % 4, 4):
+            self.done += 1
+            yield self.done
+
+
+class Delegating:
+    def __init__(self):
+        self.loader = StatefulDataLoader(range(8), 2)
+        self.state_dict, self.load_state_dict = self.loader.state_dict, self.loader.load_state_dict
+
+    def __iter__(self):
+        yield from self.loader
 
 
 class StartsAgainUnlessLoaded(Cursor):
@@ -159,6 +176,10 @@ class WithoutSetEpoch:
         return self.rows.iter(3)
 
 
+def accelerated():
+    return prepare_data_loader(DataLoader(range(8), 2, shuffle=True), rng_types=[])
+
+
 def node():
     sampled = nodes.Mapper(nodes.SamplerWrapper(data.RandomSampler(range(8))), Noisy().__getitem__)
     return nodes.Loader(nodes.Batcher(sampled, 2))
@@ -171,10 +192,20 @@ def in_a_buffer():
 
 
 IN_PROCESS = [
-    *Cursor.__subclasses__()[:3],
+    *(OpensLate, RollsOver, OnlyCounts, Delegating, StartsAgainUnlessLoaded),
     *(OpensLateAndDraws, RollsOverAtOnce, RollsOverWithALength),
-    *(Reopening, ShuffleBuffer, OwnGenerator, rows, WithoutSetEpoch, node, in_a_buffer),
+    *(
+        Reopening,
+        ShuffleBuffer,
+        OwnGenerator,
+        rows,
+        WithoutSetEpoch,
+        node,
+        in_a_buffer,
+        accelerated,
+    ),
     lambda: DataLoader(Stream(), 2),
+    lambda: StatefulDataLoader(OnlyCounts(), 2),
     lambda: StatefulDataLoader(StreamWithState(), 2),
     lambda: StatefulDataLoader(NoisyWithState(), 2, shuffle=True),
     lambda: StatefulDataLoader(rows(), 3),
@@ -199,6 +230,7 @@ def in_workers(_, kind, dataset, options):
         (DataLoader, Stream, {"persistent_workers": True, "drop_last": True}),
         (StatefulDataLoader, Stream, {"persistent_workers": True}),
         (StatefulDataLoader, StreamWithState, {}),
+        (StatefulDataLoader, OnlyCounts, {"persistent_workers": True}),
         (StatefulDataLoader, ResetsAtItsEnd, {"batch_size": None}),
         (StatefulDataLoader, StreamWithState, {"persistent_workers": True}),
         (StatefulDataLoader, NoisyWithState, {"snapshot_every_n_steps": 3}),

@@ -53,6 +53,7 @@ def train(source, batches, seen, first=0, length=None, after_epoch=lambda: None)
         parts = source, getattr(source, "sampler", None), getattr(source, "batch_sampler", None)
         for part in parts:
             getattr(part, "set_epoch", int)(epoch)
+        getattr(getattr(source, "dataset", None), "prepare", lambda *_: None)(source, epoch)
         for batch in itertools.islice(batches, length):
             seen.append((epoch, plainly(batch), draws()))
         after_epoch()

@@ -159,6 +159,7 @@ class Controller:
         with interrupts.deferred():
             if self.runtime.source is not None:
                 self.runtime.close()
+                self._source.pass_ended()
                 while self._untrained and self._untrained[-1].phase is Phase.WITHIN:
                     self._untrained.pop()
                 # A `break` makes no boundary, but one that has begun is finished.
@@ -187,7 +188,10 @@ class Controller:
             group = self.runtime.coordinator.group
             if world_size != group.size:
                 # A source that shuffles and then takes its share needs ranks that draw alike.
-                has_drawn = position.source_state and position.source_state.has_drawn
+                saved = position.source_state
+                has_drawn = saved and (
+                    saved.has_drawn or (saved.preparation and saved.preparation["rng"])
+                )
                 rng.derive(resumed, group.size, None if has_drawn else group.index)
                 resumed, position = rng.capture(self._source.generators), position.resized()
             self._source.load(position, resumed)
@@ -200,6 +204,8 @@ class Controller:
         with interrupts.deferred():
             self._rewind()
             self._source.restart_epoch()
+            if self._resumed and self.position.phase is Phase.WITHIN:
+                rng.apply(self._resumed, self._source.generators)
             self._move_to(self.position.epoch_restarted())
 
     def set_seed(self, seed: int) -> None:
@@ -207,8 +213,10 @@ class Controller:
         self.position = replace(self.position, seed=seed)
 
     def adopt_thread(self) -> None:
-        """Learns that this thread trains."""
+        """Learns that this thread trains, and is about to."""
         self._training_threads.add(threading.get_ident())
+        if not (self.position.passes or self.rewinds or self.in_loop):
+            self._source.pass_ended()
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
@@ -292,6 +300,7 @@ class Controller:
             self._interrupted = False
             return False, fetched.batch
         self._loop, self._interrupted = None, False
+        self._source.pass_ended()
         return True, None
 
     def _open_pass(self, batches: EpochIterator) -> None:

@@ -1,7 +1,8 @@
-"""A cheap hash of batches, to tell whether a replay met the same ones."""
+"""Cheap hashes of batches and of data, to tell whether a resume has met the same."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -18,11 +19,27 @@ _ITEMS = 16
 _DEPTH = 4
 
 
-def fingerprint(batch: Any, previous: int) -> int:
+def fingerprint(batch: Any, previous: int, *, depth: int = _DEPTH) -> int:
     """A hash of `batch` and, through `previous`, of those before it. The same in any process."""
     digest = xxhash.xxh3_64(seed=previous)
-    _feed(digest, batch, _DEPTH)
+    _feed(digest, batch, depth)
     return digest.intdigest() >> 1
+
+
+def sample_of(container: Any) -> tuple[int, int] | None:
+    """Its length and a hash of items from all over it, or None if it is no container of data."""
+    kind = type(container)
+    if issubclass(kind, (np.ndarray, torch.Tensor)):
+        return sum(container.shape[:1]), fingerprint(container, 0)
+    if kind.__module__.startswith("pandas") and hasattr(kind, "iloc"):
+        items = container.iloc[:: len(container) // _ITEMS + 1].to_numpy().tolist()
+    elif kind in (list, tuple):
+        items = container[:: len(container) // _ITEMS + 1]
+    elif issubclass(kind, (dict, deque)):
+        items = list(islice(container.items() if issubclass(kind, dict) else container, _ITEMS))
+    else:
+        return (len(container), 0) if kind is set else None
+    return len(container), fingerprint(items, 0, depth=3)
 
 
 def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:

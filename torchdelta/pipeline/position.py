@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchdelta.errors import PositionError
 from torchdelta.pipeline.draws import DrawRecord
 from torchdelta.pipeline.generators import Saved
+from torchdelta.pipeline.preparation import PreparationRecord
 from torchdelta.pipeline.rng import RngState
 from torchdelta.pipeline.samplers import IndexRecord
 from torchdelta.pipeline.workers import WorkerRecord
@@ -35,8 +36,8 @@ class SourceState(NamedTuple):
         length: The source's, if it has one.
         has_drawn: Whether its order may depend on the global RNG.
         draws: What a replay must know of the RNG, if that was recorded.
-        earlier: Where `state` alone will not do: a number of batches, and the state before them.
-        refetched: The `latest_senders` of the batches that a StatefulDataLoader is to fetch again.
+        earlier: Where `state` alone may not do: a number of batches, and the state before them.
+        refetched: The worker of each batch that a StatefulDataLoader is to fetch again.
         is_foreign: Whether it is of a job with another number of ranks.
     """
 
@@ -54,6 +55,7 @@ class SourceState(NamedTuple):
     draws: DrawRecord | None = None
     earlier: tuple[int, Any] | None = None
     refetched: tuple[int, ...] = ()
+    preparation: PreparationRecord | None = None
     is_foreign: bool = False
 
 

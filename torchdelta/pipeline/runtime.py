@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -167,7 +167,7 @@ class StageRuntime:
         # On demand, a source's `finally` is its own code too, and must not run beside the loop.
         leftover = self.queue.close(rewind, waits=not self._depth)
         if at_end:
-            self._count_dropped(leftover)
+            self._count_dropped(source, leftover)
 
     def pause(self) -> None:
         """Turns the one switch on, beside which there may be any number of `paused` blocks."""
@@ -233,10 +233,12 @@ class StageRuntime:
         if not can_go_on:
             raise self.coordinator.error(is_shut_down=self.queue.is_shut_down)
 
-    def _count_dropped(self, leftover: list[Fetched]) -> None:
+    def _count_dropped(self, source: Source, leftover: list[Fetched]) -> None:
         dropped = len(leftover)
         if leftover and not self.queue.is_exhausted:
-            dropped = max(dropped, (leftover[0].state.length or 0) - leftover[0].state.offset + 1)
+            with suppress(TypeError, NotImplementedError):
+                length = leftover[0].state.length or len(source.iterable)
+                dropped = max(dropped, length - leftover[0].state.offset + 1)
         self.dropped += dropped
         if self._epoch_begun is not None and not self._has_taken:
             logger.warning(

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict
 
+import numpy as np
 from torch.utils.data import BatchSampler
 
 from torchdelta.config import CONFIG
 from torchdelta.errors import PositionError
 from torchdelta.pipeline import shards
 from torchdelta.pipeline.draws import DrawHistory, DrawRecord, states_by_call
-from torchdelta.pipeline.fingerprint import fingerprint
+from torchdelta.pipeline.fingerprint import fingerprint, sample_of
 from torchdelta.pipeline.generators import GLOBALS, Generators
-from torchdelta.pipeline.reachable import SCALARS, fields_of, is_generator, reachable
+from torchdelta.pipeline.reachable import SCALARS, fields_of, has_plain_length, reachable
 
 _CHECKED = 8  # The last items that were trained, which a resume must meet again.
 _STOCK = {
@@ -59,12 +61,14 @@ class IndexRecord(TypedDict):
     last: int
     earlier: tuple[PassRecord, ...]
     shard: shards.ShardRecord | None
+    is_replaced: bool  # The program gives the loader other samplers as it goes.
 
 
 class Samplers:
     """A loader's sampler or batch sampler, over all of its passes."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, *, is_replacement: bool = False) -> None:
+        self._is_replacement = is_replacement
         self._dataset, self.outermost = loader.dataset, loader._index_sampler
         # Under torch's own batching an item is an index, so that the batch size may change.
         self.is_batched = isinstance(self.outermost, BatchSampler) and _is_stock(self.outermost)
@@ -80,7 +84,20 @@ class Samplers:
         self._left = self._built  # The scalars as the last replay left them.
         self._stream: IndexStream | None = None
         self._digest_at_start: int | None = None
-        self._replayed = 0  # Of the earlier passes.
+        self._replayed: tuple[PassRecord, ...] = ()
+
+    def are_of(self, loader: Any) -> bool:
+        is_same = loader._index_sampler is self.outermost
+        inner = [
+            *map(_inner, self._parts[:-1]),
+            self.outermost.sampler if self.is_batched else None,
+        ]
+        own = [*self._parts[1:], self._items if self.is_batched else None]
+        return is_same and all(map(operator.is_, inner, own))
+
+    @property
+    def has_plain_length(self) -> bool:
+        return all(map(has_plain_length, [self.outermost, *self._parts]))
 
     @property
     def is_restored(self) -> bool:
@@ -97,7 +114,7 @@ class Samplers:
         Args:
             sets_epoch: Whether the program will not call `set_epoch` for the record's pass again.
         """
-        passes, self._replayed = record["earlier"][self._replayed :], len(record["earlier"])
+        passes, self._replayed = record["earlier"][len(self._replayed) :], record["earlier"]
         for each in passes:
             with self._as_at_start(each, sets_epoch=True):
                 self._replay(self._items, each, each["pulled"], generators)
@@ -108,7 +125,7 @@ class Samplers:
     def begin(self, epoch: int, history: DrawHistory) -> IndexStream:
         """A pass from its start."""
         before, digest = self._stream, self._digest()
-        earlier = before.earlier if before else ()
+        earlier = before.earlier if before else self._replayed
         if before and (earlier or digest is None or digest != self._digest_at_start):
             earlier = (*earlier, before.current)
             size = sum(len(each["draws"]["states"]) or 1 / 8 for each in earlier)
@@ -118,7 +135,14 @@ class Samplers:
             epoch=epoch, scalars=scalars, opens=0, pulled=0, ended=False, draws=history.record
         )
         shard = shards.record_of(self._items)
-        record = IndexRecord(current=current, done=0, last=0, earlier=earlier, shard=shard)
+        record = IndexRecord(
+            current=current,
+            done=0,
+            last=0,
+            earlier=earlier,
+            shard=shard,
+            is_replaced=self._is_replacement,
+        )
         self._digest_at_start, self._stream = digest, IndexStream(self, record, history)
         return self._stream
 
@@ -136,6 +160,7 @@ class Samplers:
                     record.update({"current": current, "done": 0, "last": _fingerprint([])})
             last, rest = self._replay(items, record["current"], record["done"], generators)
         if _fingerprint(last) != record["last"]:
+            self._replayed += () if self.is_stock else (record["current"],)
             raise PositionError(_OTHER_ORDER)
         if self.is_batched:
             rest = iter(BatchSampler(rest, self.outermost.batch_size, self.outermost.drop_last))
@@ -217,16 +242,14 @@ class Samplers:
         """A sample of all else that it holds, or None if it has an iterator, which is opaque."""
         if self.is_stock:
             return 0
-        scalars, digest = {key.partition(".")[2] for key in self._scalars()}, 0
-        for path, value in reachable(self._items, skip=[self._dataset]):
-            if is_generator(value) or (type(value) in SCALARS and _on_chain(path) in scalars):
-                continue
-            if isinstance(value, Iterator):
+        digest = 0
+        for _, value in reachable(self._items, skip=[self._dataset]):
+            if issubclass(type(value), Iterator):
                 return None
-            if isinstance(value, list | tuple | set | dict | deque):
-                value = _sample(value)
-            if type(value) in SCALARS or isinstance(value, Collection):
-                digest = fingerprint(value, digest)
+            is_inner = not any(value is part for part in self._parts)
+            fields = [each for each in fields_of(value).values() if type(each) in SCALARS]
+            numbers = value if issubclass(type(value), np.generic) else fields * is_inner
+            digest = fingerprint([numbers, sample_of(value)], digest)
         return digest
 
 
@@ -326,14 +349,3 @@ def _is_stock(sampler: Any) -> bool:
 def _inner(sampler: Any) -> Any:
     fields = fields_of(sampler)
     return fields.get("batch_sampler", fields.get("sampler"))
-
-
-def _on_chain(path: str) -> str:
-    """The name of an attribute, if the path to it leads only through samplers."""
-    return path.replace(".batch_sampler.", ".").replace(".sampler.", ".")[1:]
-
-
-def _sample(container: Any) -> list[Any]:
-    items = container.items() if isinstance(container, dict) else container
-    spread = container[:: len(container) // 15 + 1] if isinstance(container, list) else items
-    return [len(container), *itertools.islice(spread, 15)]

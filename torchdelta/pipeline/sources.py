@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from torchdelta import _compat
 from torchdelta.errors import PositionError
 from torchdelta.pipeline import replay, rng, stateful, workers
 from torchdelta.pipeline.draws import DrawHistory
-from torchdelta.pipeline.generators import Generators, Saved, states_of
+from torchdelta.pipeline.generators import Generators, states_of
 from torchdelta.pipeline.position import Fetched, Opening, Phase, Position, Progress, SourceState
+from torchdelta.pipeline.preparation import Preparation
+from torchdelta.pipeline.reachable import has_plain_length
 from torchdelta.pipeline.samplers import IndexStream, Samplers
 
 Reader = Generator[Fetched | Progress, None, None]
@@ -53,13 +55,11 @@ class Source:
         self.iterable = iterable
         is_indexed = workers.is_stock(iterable) and not _is_stream_loader(iterable)
         self._samplers = Samplers(iterable) if is_indexed else None
+        self.generators = Generators(iterable, follows_all=isinstance(iterable, data.DataLoader))
         self._caught_up: SourceState | None = None
         self._error: Exception | None = None
-        self._held_back: Saved | None = None
-
-    @functools.cached_property
-    def generators(self) -> Generators:
-        return Generators(self.iterable, follows_all=isinstance(self.iterable, data.DataLoader))
+        self._preparation = Preparation(iterable)
+        self.pass_ended()
 
     @property
     def default_prefetch(self) -> int:
@@ -78,30 +78,32 @@ class Source:
             is_safe = type(source) in _SEQUENCES
         return _DEFAULT_DEPTH if is_safe else 0
 
+    def pass_ended(self) -> None:
+        """Learns that the program has left its loop, or is about to enter the first."""
+        self._preparation.pass_ended(self.generators)
+
     def load(self, position: Position, resumed: rng.RngState) -> None:
-        """Sets the RNG, and does what must come before the program's next `set_epoch`."""
-        saved, samplers, is_before = (
-            position.source_state,
-            self._samplers,
-            position.phase is Phase.BEFORE,
-        )
-        self._caught_up = self._error = self._held_back = None
-        if samplers and saved and saved.indices and not (samplers.is_stock or saved.is_foreign):
-            try:
-                if samplers.is_as_built:
-                    samplers.catch_up(saved.indices, self.generators, sets_epoch=is_before)
-                    # The program's `set_epoch` must find the generators as it once did.
-                    self._held_back = None if is_before else resumed["generators"]
+        """Sets the RNG, and does all that must come before the program prepares its next pass."""
+        saved, is_before = position.source_state, position.phase is Phase.BEFORE
+        self._caught_up = self._error = None
+        try:
+            if saved and saved.indices and self._samplers and self._has_custom_order(saved):
+                if self._samplers.is_as_built:
+                    self._samplers.catch_up(saved.indices, self.generators, sets_epoch=is_before)
                 if is_before:
                     deque(self._catch_up(position), maxlen=0)
                     self._caught_up = saved
-            except Exception as error:  # The loop gets it, unless `restart_epoch()` comes first.
-                self._error = error
-        rng.apply(resumed, None if self._held_back else self.generators)
+        except Exception as error:  # The loop gets it, unless `restart_epoch()` comes first.
+            self._error = error
+        rng.apply(resumed, self.generators)
+        if saved and saved.preparation and is_before:
+            self._preparation.go_on_from(saved.preparation, is_checked=False)
+            self.pass_ended()
+        elif saved and saved.preparation:
+            self.generators.set(saved.preparation["rng"])
 
     def restart_epoch(self) -> None:
-        self.generators.set(self._held_back or {})
-        self._error = self._held_back = None
+        self._error = None
 
     def read(
         self,
@@ -114,9 +116,14 @@ class Source:
         """The pass that follows `position`. `resumed` is the saved RNG, if that was loaded."""
         generators, saved = self.generators, position.source_state if resumed else None
         is_ahead |= type(self.iterable) in _SEQUENCES  # So nothing looks for draws.
-        self._held_back = None
         if self._error:
             raise self._error
+        if self._samplers and not self._samplers.are_of(self.iterable):
+            self._samplers = Samplers(self.iterable, is_replacement=True)
+        prepared = saved.preparation if saved and position.phase is not Phase.BEFORE else None
+        if saved and prepared:
+            is_checked = position.phase is Phase.WITHIN and saved.indices is not None
+            self._preparation.go_on_from(prepared, is_checked=is_checked)
         if resumed and position.phase is not Phase.WITHIN and saved is not self._caught_up:
             yield from self._catch_up(position)
         if position.phase is Phase.ENDED:
@@ -126,11 +133,13 @@ class Source:
         if resumed and saved and position.phase is Phase.WITHIN:
             if not (saved.workers or saved.stateful or saved.is_foreign) and position.passes > 1:
                 self._start_workers(None)
-            batches = yield from self._resume(saved, is_ahead=is_ahead)
+            with self._as_workers_had_it(saved):
+                batches = yield from self._resume(saved, is_ahead=is_ahead)
             rng.apply(resumed)
             generators.refresh()
             generators.set(saved.generators, only_followed=True)
         else:
+            prepared = self._preparation.pass_begins(generators)
             batches = self._begin(position.epoch, is_ahead=is_ahead)
         for number, (batch, state) in enumerate(batches):
             if not number:
@@ -138,7 +147,8 @@ class Source:
             if warm:
                 with suppress(Exception):  # It is a hint. A bad batch is refused at its own step.
                     warm(batch)
-            yield Fetched(batch, state._replace(generators=states_of(generators.followed)))
+            own = states_of(generators.followed)
+            yield Fetched(batch, state._replace(generators=own, preparation=prepared))
 
     def _begin(self, epoch: int, *, is_ahead: bool) -> Iterator[Fetched]:
         source, length = self.iterable, self._length()
@@ -206,20 +216,30 @@ class Source:
             return
         is_persistent = _has_persistent_workers(self.iterable)
         if saved.indices and samplers:
-            is_needed = is_persistent or not (samplers.is_stock or samplers.is_restored)
+            is_custom = self._has_custom_order(saved) and not samplers.is_restored
+            is_needed = (is_persistent or is_custom) and not saved.indices["is_replaced"]
         else:
             has_drawn = saved.workers is not None and any(saved.workers["now"])
             is_needed = saved.stateful or (is_persistent and has_drawn)
-        with rng.preserved(self.generators):
+        with rng.preserved(self.generators), self._as_workers_had_it(saved):
             if is_needed:
                 next((yield from self._resume(saved, is_ahead=False)), None)
             else:
-                self._start_workers(saved.workers)
+                self._start_workers(saved.workers, indices=() if saved.indices else None)
 
-    def _start_workers(self, saved: workers.WorkerRecord | None) -> None:
+    def _has_custom_order(self, saved: SourceState) -> bool:
+        """Whether the loader has a sampler of the user's, and the one that the state is of."""
+        is_own = saved.indices and not (saved.is_foreign or saved.indices["is_replaced"])
+        return bool(is_own and self._samplers and not self._samplers.is_stock)
+
+    def _as_workers_had_it(self, saved: SourceState) -> AbstractContextManager[None]:
+        is_persistent = _has_persistent_workers(self.iterable)
+        return self._preparation.as_at_first(saved.preparation) if is_persistent else nullcontext()
+
+    def _start_workers(self, saved: workers.WorkerRecord | None, indices: Any = None) -> None:
         # Persistent workers draw their seed in the loader's first pass alone.
         if _has_persistent_workers(self.iterable):
-            workers.iterate(self.iterable, saved)
+            workers.iterate(self.iterable, saved, indices=indices)
 
     def _keeps_own_place(self, samplers: Samplers) -> bool:
         """For a StatefulDataLoader with stateful parts, or one whose state the program is using."""
@@ -235,10 +255,13 @@ class Source:
         return DrawHistory(self.generators, draws, ahead=ahead)
 
     def _length(self) -> int | None:
-        if _is_stream_loader(self.iterable):  # Its length is a guess.
-            return None
-        with suppress(Exception), rng.preserved(self.generators):
-            return len(self.iterable)
+        """Only where asking for it changes nothing. That of a loader over a stream is a guess."""
+        if isinstance(self.iterable, data.DataLoader):
+            is_plain = self._samplers is not None and self._samplers.has_plain_length
+        else:
+            is_plain = has_plain_length(self.iterable)
+        with suppress(Exception):
+            return len(self.iterable) if is_plain else None
         return None
 
 

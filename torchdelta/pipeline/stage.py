@@ -147,7 +147,10 @@ class Stage:
 
     def __len__(self) -> int:
         """The source's length. Raises TypeError if it has none."""
-        return len(self.source)
+        try:
+            return len(self.source)
+        except NotImplementedError as error:
+            raise TypeError(f"a {type(self.source).__name__} has no len()") from error
 
     def __bool__(self) -> bool:
         return True

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchdelta.errors import PositionError
@@ -28,6 +30,8 @@ def is_stateful(source: Any) -> bool:
     # DataLoader2 has the methods, but its state is a pickled graph with no place in the epoch.
     if any(kind.__module__.startswith("torchdata.dataloader2") for kind in type(source).__mro__):
         return False
+    if getattr(source, "use_stateful_dataloader", None) is False:  # Accelerate's has them even so.
+        return False
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 
 
@@ -35,9 +39,10 @@ def begin(source: Any, generators: Generators, length: int | None) -> Iterator[F
     """A pass from its start."""
     state = SourceState(0, rng.capture(generators), stateful=True, length=length)
     batches, states = workers.iterate(source), _recent_states(source)
+    before = states_of(GLOBALS | generators.followed)
     with suppress(Exception):  # It may have none before its first batch.
         states.append(_state_of(source))
-    return _read(source, batches, generators, state, states)
+    return _read(source, batches, generators, state, states, before)
 
 
 def resume(source: Any, generators: Generators, saved: SourceState) -> Opening:
@@ -60,7 +65,7 @@ def resume(source: Any, generators: Generators, saved: SourceState) -> Opening:
     if saved.workers and workers.record_of(batches) and not _starts_over(source, state):
         batches.record = saved.workers  # type: ignore[attr-defined]
     yield Progress.REPLAYED
-    return _then_forget(source, _read(source, batches, generators, saved, states))
+    return _then_forget(source, _read(source, batches, generators, saved, states, None))
 
 
 def _then_forget(source: Any, rest: Iterator[Fetched]) -> Iterator[Fetched]:
@@ -76,8 +81,8 @@ def _read(
     generators: Generators,
     state: SourceState,
     states: deque[Any],
+    before: States | None,
 ) -> Iterator[Fetched]:
-    before = None if state.offset else states_of(GLOBALS | generators.followed)
     while (batch := next(batches, _END)) is not _END:
         if before:
             now = states_of(GLOBALS | generators.followed)
@@ -95,19 +100,18 @@ def _read(
 
 
 def _batches_back(source: Any, state: SourceState, states: deque[Any]) -> int:
+    """0 where the state after a batch is known to be enough."""
     if isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset):
         return 0
     if state.workers:
         # Each worker opens the dataset. Until it has, its state may be of the last pass's end.
         count = len(state.workers["now"])
-        back = count if any(state.workers["now"]) else 0
-        return state.offset if state.offset - back < count else back
+        return state.offset if state.offset < 2 * count else count
     if state.has_drawn:
         return 1
-    is_known = type(source).__module__.startswith("torchdata.")  # These never roll over.
-    if is_known or (state.length is not None and state.offset < state.length):
-        return 0
-    return int(state.offset == 1 or not _has_only_grown(states[0], state.state))
+    if type(source).__module__.startswith("torchdata.nodes"):  # These count, and seldom roll over.
+        return int(not _has_only_grown(states[0], state.state))
+    return int(state.length is None or state.offset >= state.length)
 
 
 def _has_only_grown(old: Any, new: Any) -> bool:
@@ -118,7 +122,9 @@ def _has_only_grown(old: Any, new: Any) -> bool:
         return all(map(_has_only_grown, old, new))
     if isinstance(old, int | float) and isinstance(new, int | float):
         return new >= old
-    return isinstance(old, str | None) and isinstance(new, str | None) and old == new
+    if isinstance(old, torch.Tensor | np.ndarray):
+        return type(new) is type(old) and np.array_equal(old, new)
+    return isinstance(old, str | bytes | None) and type(new) is type(old) and old == new
 
 
 def _recent_states(source: Any) -> deque[Any]:
@@ -156,12 +162,8 @@ def _schedule(
     record: workers.WorkerRecord, refetched: Sequence[int], state: Any
 ) -> Iterator[dict[int, States]]:
     for worker, own in enumerate(state["_snapshot"]["_worker_snapshots"].values()):
-        when, is_ending = refetched.count(worker), ~worker in refetched
-        is_over = worker in record["ended"] and not is_ending
-        if not when and (is_over or (own["fetcher_state"] or {}).get("fetcher_ended")):
-            when = workers.ENDED
-        elif not when and is_ending:
-            when = 1  # It opens the dataset only to find that nothing is left.
+        is_over = worker in record["ended"] or (own["fetcher_state"] or {}).get("fetcher_ended")
+        when = refetched.count(worker) or (workers.ENDED if is_over else 0)
         yield {0: record["start"][worker], when: record["now"][worker]}
 
 

@@ -6,6 +6,7 @@ loader's iterator is of a subclass that takes them off again, so nothing else ca
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import logging
@@ -15,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, TypedDict
+from typing import Any, NoReturn, TypedDict
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -51,7 +52,7 @@ ENDED = -1
 
 def is_stock(source: Any) -> bool:
     """Whether it is iterated as torch's DataLoader or StatefulDataLoader is, in a known order."""
-    if not (isinstance(source, DataLoader) and source.in_order):
+    if not (issubclass(type(source), DataLoader) and source.in_order):
         return False
     modules = {getattr(type(source), name).__module__ for name in ("__iter__", "_get_iterator")}
     return modules in ({DataLoader.__module__}, {_STATEFUL})
@@ -107,11 +108,8 @@ def record_of(iterator: Any) -> WorkerRecord | None:
 
 
 def latest_senders(iterator: Any, count: int) -> list[int]:
-    """The worker of each of the last batches, and `~worker` for each that has ended meanwhile.
-
-    It knows two rounds of batches, and a snapshot's worth.
-    """
-    return [each for some in itertools.islice(reversed(iterator.senders), count) for each in some]
+    """The worker of each of the last batches. It knows two rounds, and a snapshot's worth."""
+    return list(itertools.islice(reversed(iterator.senders), count))
 
 
 @contextmanager
@@ -173,7 +171,7 @@ class _Following:
         self.record = (
             saved or WorkerRecord(seed=seed, start=unused, now=unused, turn=0, ended=())
         ).copy()
-        self.senders: deque[list[int]] = deque(maxlen=2 * loader.num_workers + (interval or 0))
+        self.senders: deque[int] = deque(maxlen=2 * loader.num_workers + (interval or 0))
         self._turn = 0
 
     def _reset(self: Any, loader: Any, first_iter: bool = False, **options: Any) -> None:
@@ -208,7 +206,7 @@ class _Following:
         if ended := [each for each in passed if each not in self.record["ended"]]:
             self.record = {**self.record, "ended": (*self.record["ended"], *ended)}
         self._note(worker, drawn)
-        self.senders.append([worker, *(~each for each in ended)])
+        self.senders.append(worker)
         return batch
 
     def _note(self, worker: int, drawn: States) -> None:
@@ -262,8 +260,8 @@ class _Worker:
         return {name: self._told[name] for name in self._drawn & self._told.keys()}
 
     def _fetch(self, fetcher: Any, fetch: Callable[[], Any]) -> tuple[Any, States]:
-        if ENDED in self._schedule:  # Its dataset's state may have rolled over.
-            raise StopIteration
+        if ENDED in self._schedule:
+            _run_out(fetcher.dataset, fetch)
         self._parts.collate_fn = fetcher.collate_fn
         if self._fetches in self._schedule:
             self._set(self._schedule.pop(self._fetches))
@@ -288,6 +286,15 @@ class _Worker:
         news = {name: state for name, state in self._told.items() if state != told.get(name)}
         self._drawn |= news.keys()
         return news
+
+
+def _run_out(dataset: Any, fetch: Callable[[], Any]) -> NoReturn:
+    """Lets the dataset come to its end. If its state has rolled over, it stays as it is."""
+    state = copy.deepcopy(dataset.state_dict()) if hasattr(dataset, "state_dict") else None
+    fetch()
+    if state is not None:
+        dataset.load_state_dict(state)
+    raise StopIteration
 
 
 def _start_worker(users: Callable[[int], None] | None, schedule: Schedule | None, id: int) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -188,6 +189,18 @@ class NewSamplers(Plain):
 class Caching(Plain):
     def __getitem__(self, index):
         return vars(self).setdefault("cache", {}).setdefault(index, index)
+
+
+class Odd(Plain):
+    """Looking through it must neither fail nor leave a trace."""
+
+    def __init__(self):
+        super().__init__()
+        self.things = [Odd, weakref.proxy(Plain()), torch.eye(2).to_sparse(), torch.tensor(1)]
+        self.grows = torch.zeros(2)
+
+    def prepare(self, loader, epoch):
+        self.grows.resize_(2000 * (epoch + 1)).fill_(epoch)
 
 
 class Noise:

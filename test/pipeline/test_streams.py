@@ -4,11 +4,9 @@ import itertools
 import random
 import time
 
-import datasets
 import numpy as np
 import pytest
 import torch
-from accelerate.data_loader import prepare_data_loader
 from torch.utils import data
 from torch.utils.data import DataLoader
 from torchdata import nodes
@@ -163,8 +161,14 @@ class OwnGenerator:
         return iter(self.own.sample(range(99), 4))
 
 
-def rows(shards=2):
-    return datasets.Dataset.from_dict({"id": list(range(12))}).to_iterable_dataset(shards)
+def table():
+    import datasets  # Here, since most ranks that import this module can spare the seconds.
+
+    return datasets.Dataset.from_dict({"id": list(range(12))})
+
+
+def rows():
+    return table().to_iterable_dataset(2)
 
 
 class WithoutSetEpoch:
@@ -177,6 +181,8 @@ class WithoutSetEpoch:
 
 
 def accelerated():
+    from accelerate.data_loader import prepare_data_loader
+
     return prepare_data_loader(DataLoader(range(8), 2, shuffle=True), rng_types=[])
 
 
@@ -209,7 +215,7 @@ IN_PROCESS = [
     lambda: StatefulDataLoader(StreamWithState(), 2),
     lambda: StatefulDataLoader(NoisyWithState(), 2, shuffle=True),
     lambda: StatefulDataLoader(rows(), 3),
-    lambda: DataLoader(datasets.Dataset.from_dict({"id": list(range(9))}), 2, shuffle=True),
+    lambda: DataLoader(table(), 3, shuffle=True),
 ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -28,18 +29,23 @@ def fingerprint(batch: Any, previous: int, *, depth: int = _DEPTH) -> int:
 
 def sample_of(container: Any) -> tuple[int, int] | None:
     """Its length and a hash of items from all over it, or None if it is no container of data."""
+    with suppress(Exception):  # It is the user's, and may hold anything.
+        if (items := _some_items(container)) is not None:
+            return len(container), fingerprint(items, 0, depth=3)
+    return None
+
+
+def _some_items(container: Any) -> Any:
     kind = type(container)
-    if issubclass(kind, (np.ndarray, torch.Tensor)):
-        return sum(container.shape[:1]), fingerprint(container, 0)
+    if issubclass(kind, (dict, deque)):
+        return list(islice(container.items() if issubclass(kind, dict) else container, _ITEMS))
     if kind.__module__.startswith("pandas") and hasattr(kind, "iloc"):
-        items = container.iloc[:: len(container) // _ITEMS + 1].to_numpy().tolist()
-    elif kind in (list, tuple):
-        items = container[:: len(container) // _ITEMS + 1]
-    elif issubclass(kind, (dict, deque)):
-        items = list(islice(container.items() if issubclass(kind, dict) else container, _ITEMS))
-    else:
-        return (len(container), 0) if kind is set else None
-    return len(container), fingerprint(items, 0, depth=3)
+        return container.iloc[:: len(container) // _ITEMS + 1].to_numpy().tolist()
+    if kind in (list, tuple) or issubclass(kind, np.ndarray):
+        return container[:: len(container) // _ITEMS + 1]
+    if kind is torch.Tensor:  # A copy, since `numpy()` counts as a write and forbids a resize.
+        return container[:: len(container) // _ITEMS + 1].clone()
+    return () if kind is set else None
 
 
 def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:

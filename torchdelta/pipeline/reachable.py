@@ -44,7 +44,8 @@ def reachable(root: Any, skip: Iterable[Any] = ()) -> Iterator[tuple[str, Any]]:
         if not waiting:
             return
         yield (found := waiting.popleft())
-        for name, part in _parts(found[1]):
+        is_data = found[1] is root and type(root) in (list, tuple)  # A list of batches.
+        for name, part in () if is_data else _parts(found[1]):
             if type(part) not in SCALARS and id(part) not in seen:
                 seen.add(id(part))
                 waiting.append((f"{found[0]}.{name}", part))

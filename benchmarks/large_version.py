@@ -18,6 +18,8 @@ import torch
 from msgspec.structs import replace
 
 from torchdelta.coordination.rendezvous import Group
+from torchdelta.snapshot.gather import Gather
+from torchdelta.snapshot.own_state import OwnState
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.staging import stage
 from torchdelta.snapshot.state import TensorEntry
@@ -107,7 +109,7 @@ class LargeVersion:
         with self._timed("a rank's plan and staging"):
             group = Group(tuple(range(self.ranks)), rank)
             share = SavePlan(entries, rows, set(rows) - manifest.whole, group)
-            staged = stage(share, {}, StagingBuffer())
+            staged = stage(share, OwnState({}, {}), Gather(StagingBuffer()))
         return [
             r.write(self.log, manifest, rank, only_finite=False) for r in iter(staged.next, None)
         ]

@@ -7,18 +7,24 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 RESULTS = Path("build/benchmarks")
+
+Figures = float | Sequence[float]
 
 
 def seconds(work: Callable[..., object], *args: object) -> float:
@@ -61,8 +67,44 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any) -> list[Any]:
         return [rank.result() for rank in ranks]
 
 
+Blocks = Callable[[], Iterator[dict[str, float]]]
+"""Does a block of work for each dict of figures that it yields."""
+
+
+def in_turns(workers: Mapping[str, Blocks], rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Each worker's figures by name, from blocks that take turns, since a machine's speed drifts.
+
+    Each has a process that is stopped between its turns, so that what it leaves running in the
+    background costs its own blocks, and not the others'.
+    """
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, {}
+    found: dict[str, Any] = {name: defaultdict(list) for name in workers}
+    try:
+        for name, blocks in workers.items():
+            pipes[name], theirs = context.Pipe()
+            processes[name] = context.Process(target=_take_turns, args=(blocks, theirs))
+            processes[name].start()
+            theirs.close()
+        for name in list(workers) * rounds:
+            os.kill(processes[name].pid, signal.SIGCONT)
+            pipes[name].send(None)
+            for figure, value in pipes[name].recv().items():
+                found[name][figure].append(value)
+            os.kill(processes[name].pid, signal.SIGSTOP)
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
+    return found
+
+
+def alternating(rounds: int, *works: Callable[[], float]) -> list[list[float]]:
+    """What each returns, when they take turns in this process."""
+    return list(map(list, zip(*([work() for work in works] for _ in range(rounds)), strict=True)))
+
+
 class Results:
-    """Ratios to a peer. They are printed as they come, and kept for the chart."""
+    """Ratios to a peer. They are printed as they come, and kept for `summary.py`."""
 
     def __init__(self, name: str) -> None:
         self._file, self._rows = RESULTS / f"{name}.json", list[dict[str, Any]]()
@@ -70,22 +112,47 @@ class Results:
     def add(
         self,
         measure: str,
-        ours: float,
+        ours: Figures,
         peer: str,
-        theirs: float,
+        theirs: Figures,
         unit: str,
         *,
         at_most: float | None = None,
+        average: Callable[[Any], float] | None = None,
     ) -> None:
-        """`at_most` is the target for ours over theirs."""
-        ratio, scale = ours / theirs, {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "GB": 1e-9}[unit]
-        told = f"{ratio:.3g} x" if ratio > 0.2 else f"1/{1 / ratio:.3g}"
-        verdict = "" if at_most is None else f"  {'met' if ratio <= at_most else 'MISSED'}"
-        figures = f"{ours * scale:.4g} {unit} beside {theirs * scale:.4g} of {peer}"
-        print(f"{measure}: {figures}: {told}{verdict}", flush=True)
-        self._rows.append({"measure": measure, "peer": peer, "ratio": ratio, "at_most": at_most})
+        """Of lists from blocks that took turns, the ratio is the median of the pairs' ratios.
+
+        With `average`, it is the ratio of those. `at_most` is the target for it.
+        """
+        ours, theirs = np.broadcast_arrays(np.atleast_1d(ours), theirs)
+        low, ratio, high = np.percentile(ours / theirs, [10, 50, 90])
+        figures = [(average or np.median)(each) for each in (ours, theirs)]
+        ratio = figures[0] / figures[1] if average else ratio
+        scale = {"µs": 1e6, "ms": 1e3, "s": 1, "MB": 1e-6, "GB": 1e-9}[unit]
+        row = {"measure": measure, "peer": peer, "ratio": ratio, "at_most": at_most}
+        row["ours"], row["theirs"] = (f"{figure * scale:.4g} {unit}" for figure in figures)
+        row["spread"] = f"{as_ratio(low)} to {as_ratio(high)}" if len(ours) > 1 else ""
+        told = f"{row['ours']} beside {row['theirs']} of {peer}: {as_ratio(ratio)}"
+        spread = row["spread"] and f" ({row['spread']})"
+        print(f"{measure}: {told}{spread}  {verdict(row)}", flush=True)
+        self._rows.append(row)
         RESULTS.mkdir(parents=True, exist_ok=True)
         self._file.write_text(json.dumps(self._rows, indent=1))
+
+
+def as_ratio(ratio: float) -> str:
+    return f"1/{1 / ratio:.3g}" if 0 < ratio < 0.1 else f"{ratio:.3g}"
+
+
+def verdict(row: dict[str, Any]) -> str:
+    return "" if row["at_most"] is None else "met" if row["ratio"] <= row["at_most"] else "MISSED"
+
+
+def _take_turns(blocks: Blocks, pipe: Connection) -> None:
+    running = blocks()
+    while True:
+        pipe.recv()
+        pipe.send(next(running))
 
 
 def _figure(file: str, name: str) -> int:

@@ -1,105 +1,84 @@
-"""Stall, throughput, bytes and memory of checkpoints every 10 steps, beside full saves.
+"""Stall, throughput, bytes and memory of checkpoints, beside a plain loop and full saves.
 
-python benchmarks/saving.py [--checkpoints 200] [--no-peers]
+python benchmarks/saving.py [--checkpoints 200] [steady] [first] [peers]
 """
 
 from __future__ import annotations
 
 import argparse
 import itertools
-import shutil
-import statistics
 import tempfile
-import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed.checkpoint as dcp
-from measuring import Results, bytes_moved, extra_memory, in_a_new_process, seconds
+from measuring import Results, extra_memory, in_turns, seconds
 from training import Trainer, save_with_fsync
-from workload import EVERY, Workload, ids_of
+from workload import EVERY, Workload
 
 import torchdelta as td
 
-PEER_WINDOWS = 3
+Figures = Iterator[dict[str, float]]
+
+FIRST_EVERY, FIRST_RUNS, PEER_BLOCKS = 200, 3, 5
+
+add = Results("saving").add
 
 
-class Timed(td.DeltaCheckpointing):
-    """A stall is all of the hook's time, with any wait for the write before it."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.stalls: list[float] = []
-
-    def __call__(self, boundary: td.Boundary) -> None:
-        self.stalls.append(seconds(partial(super().__call__, boundary)))
+def windows(workload: Workload, steps: int) -> Iterator[list[Any]]:
+    return (list(workload.batches(steps, seed)) for seed in itertools.count())
 
 
-def ours(workload: Workload, folder: str, count: int) -> dict[str, Any]:
-    trainer, twin = Trainer(workload), Trainer(workload)
-    batches = list(workload.batches(EVERY * count))
-    for batch in batches[:EVERY]:
-        trainer.step(batch)
-        twin.step(batch)
-    plain, gathers, aside = [], {1: [], 2: []}, 0.0
-    gather = twin.gather()
+def plain(workload: Workload, steps: int = EVERY) -> Figures:
+    trainer = Trainer(workload)
+    gather = trainer.gather()
+    for window in windows(workload, steps):
+        yield {"block": seconds(trainer.steps, window), "gather": gather(window)}
+
+
+def ours(workload: Workload, folder: str, every: int = EVERY) -> Figures:
+    """A block is a boundary with a checkpoint, and the steps up to the next. The first has none."""
+    trainer, coming = Trainer(workload), windows(workload, every)
+    trainer.steps(window := next(coming))  # So that torch's own memory is there.
+
+    def source() -> Iterator[Any]:
+        while True:
+            yield from window
+
     with extra_memory() as peak:
-        written = bytes_moved("wchar")
-        tracker = td.DeltaTracker(trainer.model, trainer.optimizer, ids=ids_of)
-        hook = Timed(folder, tracker, every=EVERY, keep=2)
-        with td.FullSync(batches, tracker=tracker, hooks=[hook]) as stage:
-            for batch in stage:
-                if stage.step == EVERY + 1:  # After the first base.
-                    began = time.perf_counter()
+        tracker = td.DeltaTracker(trainer.model, trainer.optimizer)
+        hook = td.DeltaCheckpointing(folder, tracker, every=every, keep=2)
+        with td.FullSync(source(), tracker=tracker, hooks=[hook]) as stage:
+            batches = iter(stage)
+            while True:
+                before, began = hook.stats(), time.perf_counter()
+                batch = next(batches)
+                stall = hook.stats()["total_stall_seconds"] - before["total_stall_seconds"]
                 trainer.step(batch)
-                # A machine's speed drifts, so the peer takes turns with us, when we have no work
-                # left in the background that could use its time.
-                if stage.step % (3 * EVERY) == EVERY // 2 and stage.step > EVERY and _is_idle():
-                    paused, window = time.perf_counter(), batches[stage.step - EVERY : stage.step]
-                    plain.append(seconds(partial(twin.steps, window)))
-                    threads = 1 + len(plain) % 2
-                    gathers[threads].append(gather(window, threads))
-                    aside += time.perf_counter() - paused
-            window = (time.perf_counter() - began - aside) / (count - 1)
-        found = {"memory": peak(), "bytes": bytes_moved("wchar") - written, "window": window}
-    found |= {"first": hook.stalls[0], "stalls": hook.stalls[1:], "size": trainer.nbytes}
-    found |= {
-        "plain": statistics.mean(plain),
-        "gathers": list(map(statistics.median, gathers.values())),
-    }
-    durable = []
-    for start in range(0, 5 * EVERY, EVERY):
-        trainer.steps(batches[start : start + EVERY])
-        durable.append(seconds(lambda: (hook.save(), hook.wait())))
-    return found | {"durable": statistics.median(durable)}
+                for _ in range(every - 1):
+                    trainer.step(next(batches))
+                found = {"block": time.perf_counter() - began, "stall": stall, "memory": peak()}
+                now, window = hook.stats(), next(coming)
+                found["wait"] = now["total_stall_seconds"] - before["total_stall_seconds"]
+                yield found | now | {"model": trainer.nbytes}
 
 
-def _is_idle() -> bool:
-    busy = {f"torchdelta-{job}" for job in ("write", "rebase", "cleanup")}
-    return busy.isdisjoint(thread.name for thread in threading.enumerate())
-
-
-def peer(workload: Workload, folder: str, name: str) -> dict[str, float]:
+def peer(workload: Workload, folder: str, name: str) -> Figures:
     warnings.simplefilter("ignore")
     trainer = Trainer(workload)
-    batches = list(workload.batches(EVERY * (PEER_WINDOWS + 1)))
-    trainer.step(batches[0])
-    stalls, starts = [], []
+    trainer.steps(list(workload.batches(EVERY)))
     with extra_memory() as peak:
         save, wait = PEERS[name](trainer, Path(folder))
-        for index, batch in enumerate(batches, 1):
-            trainer.step(batch)
-            if index % EVERY == 0:
-                starts.append(time.perf_counter())
-                wait()
-                stalls.append(seconds(save))
-        wait()
-        window = statistics.median(b - a for a, b in itertools.pairwise(starts))
-        return {"stall": statistics.median(stalls), "window": window, "memory": peak()}
+        for window in windows(workload, EVERY):
+            stall = seconds(save)
+            steps, late = seconds(trainer.steps, window), seconds(wait)
+            block, waits = stall + steps + late, {"stall": stall, "wait": stall + late}
+            yield {"block": block, "memory": peak(), "model": trainer.nbytes, **waits}
 
 
 Saver = tuple[Callable[[], object], Callable[[], object]]
@@ -110,15 +89,11 @@ def _torch_save(trainer: Trainer, folder: Path) -> Saver:
     return partial(save_with_fsync, trainer, folder), lambda: None
 
 
-def _dcp_save(trainer: Trainer, folder: Path) -> Saver:
-    return lambda: dcp.save(trainer.state(), checkpoint_id=folder), lambda: None
-
-
 def _dcp_async_save(trainer: Trainer, folder: Path) -> Saver:
     running: list[Any] = []
     return (
         lambda: running.append(dcp.async_save(trainer.state(), checkpoint_id=folder)),
-        lambda: running and running.pop().result(),
+        lambda: running.pop().result(),
     )
 
 
@@ -127,49 +102,71 @@ def _full_copy(trainer: Trainer, _: Path) -> Saver:
     return lambda: [copy.copy_(tensor) for copy, tensor in copies], lambda: None
 
 
-PEERS = {
-    "torch.save": _torch_save,
-    "dcp.save": _dcp_save,
-    "dcp.async_save": _dcp_async_save,
-    "a full copy": _full_copy,
-}
+PEERS = {"dcp.async_save": _dcp_async_save, "torch.save": _torch_save, "a full copy": _full_copy}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    Workload.add_arguments(parser)
-    parser.add_argument("--checkpoints", type=int, default=200)
-    parser.add_argument("--no-peers", action="store_true")
-    options = parser.parse_args()
-    workload, add = Workload.of(options), Results("saving").add
-    with tempfile.TemporaryDirectory() as folder:
-        us = in_a_new_process(ours, workload, f"{folder}/ours", options.checkpoints)
-        shutil.rmtree(f"{folder}/ours")
-        stall, worst = statistics.median(us["stalls"]), sorted(us["stalls"])[::-1]
-        print(f"The first base stalled {us['first']:.2f} s. The worst after it, in ms:", end=" ")
-        print(*(f"{1000 * each:.0f}" for each in worst[:8]))
-        add("stall", stall, "a bare gather", us["gathers"][0], "ms", at_most=1.5)
-        add("stall", stall, "a bare gather on two threads", us["gathers"][1], "ms", at_most=1.5)
-        add("worst stall", worst[0], "the median", stall, "ms", at_most=5)
-        add("10 steps", us["window"], "no checkpoints", us["plain"], "ms", at_most=1 / 0.9)
-        add(
-            "bytes",
-            us["bytes"],
-            "full saves",
-            us["size"] * options.checkpoints,
-            "GB",
-            at_most=1 / 15,
-        )
-        add("extra memory, saving", us["memory"], "the model", us["size"], "MB", at_most=0.1)
-        for name in [] if options.no_peers else PEERS:
-            them = in_a_new_process(peer, workload, folder, name)
-            add("stall", stall, name, them["stall"], "ms")
-            add("10 steps", us["window"], name, them["window"], "ms")
-            if name in ("torch.save", "dcp.save"):
-                add("time to durable", us["durable"], name, them["stall"], "ms", at_most=1 / 20)
-            if name == "dcp.async_save":
-                add("extra memory, saving", us["memory"], name, them["memory"], "MB")
+def beside_plain(blocks: Any, workload: Workload, rounds: int, skipped: int, steps: int = EVERY):
+    found = in_turns({"us": blocks, "plain": partial(plain, workload, steps)}, skipped + rounds)
+    return ({key: np.array(v[skipped:]) for key, v in each.items()} for each in found.values())
+
+
+def steady(workload: Workload, folder: str, options: argparse.Namespace) -> None:
+    us, them = beside_plain(partial(ours, workload, folder), workload, options.checkpoints, 2)
+    model, gather = us["model"][0], them["gather"]
+    add(
+        "10 steps",
+        us["block"],
+        "a plain loop",
+        them["block"],
+        "ms",
+        at_most=1 / 0.92,
+        average=np.mean,
+    )
+    add("stall at the boundary", us["stall"], "a bare gather", gather, "ms", at_most=0.2)
+    add("all waits", us["wait"], "a bare gather", gather, "ms", at_most=0.6)
+    add("the longest wait", us["wait"].max(), "the median", np.median(us["wait"]), "ms")
+    add("time until durable", us["durable_seconds"], "a bare gather", gather, "ms")
+    # From one new base to the last, since any other stretch has too many of them or too few.
+    bases = np.flatnonzero(us["bytes"] > model / 2)
+    if len(bases) > 1:
+        written = np.diff(us["total_bytes"][bases]), model * np.diff(bases)
+        add("bytes", written[0], "full saves", written[1], "GB", at_most=1 / 24, average=np.sum)
+    everything = us["total_bytes"][-1], model * us["versions"][-1]
+    add("bytes, with the first base", everything[0], "full saves", everything[1], "GB")
+    add("extra memory", us["memory"][-1], "the model", model, "MB", at_most=0.05)
+
+
+def first(workload: Workload, folder: str, _: argparse.Namespace) -> None:
+    runs = []
+    for _run in range(FIRST_RUNS):
+        with tempfile.TemporaryDirectory(dir=folder) as fresh:
+            blocks = partial(ours, workload, fresh, FIRST_EVERY)
+            us, them = beside_plain(blocks, workload, 1, 1, FIRST_EVERY)
+            runs.append((us["stall"][0], us["wait"][0], them["gather"][0]))
+    stalls, waits, gathers = zip(*runs, strict=True)
+    add("stall for the first base", stalls, "a bare gather", gathers, "ms", at_most=3)
+    add("all waits for the first base", waits, "a bare gather", gathers, "ms")
+
+
+def peers(workload: Workload, folder: str, _: argparse.Namespace) -> None:
+    for name in PEERS:
+        it, them = beside_plain(partial(peer, workload, folder, name), workload, PEER_BLOCKS, 1)
+        add(f"{name}: 10 steps", it["block"], "a plain loop", them["block"], "ms", average=np.mean)
+        add(f"{name}: stall at the boundary", it["stall"], "a bare gather", them["gather"], "ms")
+        add(f"{name}: all waits", it["wait"], "a bare gather", them["gather"], "ms")
+        add(f"{name}: extra memory", it["memory"][-1], "the model", it["model"][0], "MB")
+        if name == "dcp.async_save":
+            written = sum(file.stat().st_size for file in Path(folder).iterdir())
+            add(f"{name}: bytes", written, "full saves", it["model"][0], "GB")
 
 
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (steady, first, peers)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    Workload.add_arguments(parser)
+    parser.add_argument("--checkpoints", type=int, default=200)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    options = parser.parse_args()
+    for name in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Workload.of(options), folder, options)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from measuring import seconds
-from workload import BATCH, EVERY, WIDTH, Batch, Workload, adagrad, train_step
-
-from torchdelta.storage.parallel import in_parallel
+from workload import WIDTH, Batch, Workload, adagrad, train_step
 
 
 class Trainer:
@@ -34,19 +31,23 @@ class Trainer:
             state[f"{key}.sum"] = self.optimizer.state[parameter]["sum"]
         return state
 
-    def gather(self) -> Callable[[list[Batch], int], float]:
-        """Times a bare `index_select` of some batches' rows, into buffers that are reused."""
+    def gather(self) -> Callable[[list[Batch]], float]:
+        """Times a bare `index_select` of some batches' rows, into a buffer that is reused."""
         weights = [table.weight for table in self.model.tables]
         pairs = [(weight.detach(), self.optimizer.state[weight]["sum"]) for weight in weights]
-        room = torch.zeros(len(pairs), 2, min(EVERY * BATCH, len(weights[0])), WIDTH)
+        room = torch.empty(0, WIDTH)
 
-        def select(ids: list[torch.Tensor], table: int) -> None:
-            for tensor, buffer in zip(pairs[table], room[table], strict=True):
-                torch.index_select(tensor, 0, ids[table], out=buffer[: len(ids[table])])
+        def select(ids: list[torch.Tensor], buffers: Sequence[torch.Tensor]) -> None:
+            for rows, pair, buffer in zip(ids, pairs, buffers, strict=True):
+                for tensor, half in zip(pair, buffer.chunk(2), strict=True):
+                    torch.index_select(tensor, 0, rows, out=half)
 
-        def time_it(batches: list[Batch], threads: int) -> float:
+        def time_it(batches: list[Batch]) -> float:
+            nonlocal room
             ids = [line.unique() for line in torch.cat([batch["ids"] for batch in batches], dim=1)]
-            return seconds(lambda: in_parallel(partial(select, ids), range(len(ids)), threads))
+            sizes = [2 * len(rows) for rows in ids]
+            room = room if sum(sizes) <= len(room) else torch.zeros(sum(sizes) * 5 // 4, WIDTH)
+            return seconds(select, ids, room[: sum(sizes)].split(sizes))
 
         return time_it
 

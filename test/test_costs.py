@@ -66,9 +66,9 @@ def count_exchanges(rank, path, has_stage):
 
 
 @pytest.mark.parametrize("has_stage", [True, False])
-def test_a_steady_version_takes_two_exchanges_and_one_behind_training(tmp_path, has_stage):
+def test_a_steady_version_takes_one_exchange_and_two_behind_training(tmp_path, has_stage):
     for found in run_ranks(3, count_exchanges, tmp_path, has_stage):
-        assert found == [(0, 0, 0), (4, 4, 2)] * 3  # Two hooks are due at each even step.
+        assert found == [(0, 0, 0), (2, 2, 4)] * 3  # Two hooks are due at each even step.
 
 
 def leaders_resources(rank, path):

@@ -32,7 +32,7 @@ def set_write_flag(tensor: torch.Tensor) -> bool:
     Returns False for memory that torch did not allocate, such as shared or mapped memory.
     """
     try:
-        lazy_clone(tensor.data)
+        lazy_clone(tensor.data if tensor.requires_grad else tensor)
     except RuntimeError:
         return False
     return True

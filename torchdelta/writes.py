@@ -1,4 +1,4 @@
-"""Telling that something may have written to a tensor, without reading it."""
+"""Telling that something may have written to a tensor, and holding back the writers we know."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,17 @@ import torch.distributed as dist
 from torchdelta import _compat
 
 _ANNOUNCING = threading.RLock()
+_LEAST_PRUNED = 32
 _PATIENCE = 0.25  # Seconds to wait for another thread's write, which may have raised.
+
+
+class Guard(Protocol):
+    """A reader that has a lazy clone of a storage. A write meanwhile would copy all of it."""
+
+    is_closed: bool
+
+    def finish(self, detector: WriteDetector) -> None:
+        """Returns once it has read what it needs of that storage, and has dropped its clone."""
 
 
 class WriteDetector:
@@ -27,15 +37,24 @@ class WriteDetector:
     tensor on the storage is accounted for, and until then each `poll` counts a write.
 
     There is one for each storage, since all who watch it share the flag.
+
+    Attributes:
+        guards: Those that were taken since the last write.
+        lock: Held to drop a guard's clone, and to read the storage beside the training thread. If
+            a write has moved the storage, the clone is the last owner of the memory being read.
+        is_at_boundary: Whether no known writer has come since a version took the dirty rows.
+        is_edited_early: Whether an unknown writer ever came at such a time.
     """
 
     def __init__(self) -> None:
-        self.is_armed = False
+        self.is_armed = self.is_at_boundary = self.is_edited_early = False
         self.count = 0
+        self.guards: list[Guard] = []
+        self.lock = threading.Lock()
         self._is_supported: bool | None = None
         self._writer: int | None = None  # The thread that has announced a write.
-        self._accounted: weakref.WeakValueDictionary[int, torch.Tensor]
-        self._accounted = weakref.WeakValueDictionary()
+        self._accounted: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._most_accounted = _LEAST_PRUNED
         self._ddp_holders: dict[int, int] = {}
 
     @staticmethod
@@ -52,8 +71,21 @@ class WriteDetector:
         """A number that has changed if the storage may have been written since the last call."""
         if not (self.is_armed and _compat.is_write_flag_set(tensor)):
             self.count += 1
+            self.guards = []
+            self.is_edited_early |= self.is_at_boundary
             self.is_armed = self._can_arm(tensor) and _compat.set_write_flag(tensor)
         return self.count
+
+    def can_guard(self, tensor: torch.Tensor) -> bool:
+        """Whether a lazy clone would keep its values, and the next writer is likely one we know."""
+        is_quiet = self.is_at_boundary and not self.is_edited_early
+        # On an accelerator, a graph's replay would pass the clone by.
+        return is_quiet and self.is_armed and tensor.is_cpu and _compat.is_write_flag_set(tensor)
+
+    def finish_guards(self) -> None:
+        for guard in self.guards:
+            guard.finish(self)
+        self.guards = []
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """The flag is not safe between threads. Once two write at a time, it is given up."""
@@ -65,9 +97,11 @@ class WriteDetector:
             self.give_up(tensor)
         self._writer = thread
         self.poll(tensor)
+        self.is_at_boundary = False
 
     def give_up(self, tensor: torch.Tensor) -> None:
         """Takes the flag off for good, for a storage that several threads may write at once."""
+        self.finish_guards()
         self._is_supported = self.is_armed = False
         _compat.drop_write_flag(tensor)
 
@@ -77,7 +111,12 @@ class WriteDetector:
 
     def account_for(self, tensor: torch.Tensor) -> None:
         """Vouches that no array outside torch was made from this tensor."""
-        self._accounted[id(tensor)] = tensor
+        self._accounted[id(tensor)] = weakref.ref(tensor)
+        if len(self._accounted) > self._most_accounted:
+            for key, reference in list(self._accounted.items()):
+                if reference() is None:
+                    self._accounted.pop(key, None)
+            self._most_accounted = 2 * len(self._accounted) + _LEAST_PRUNED
 
     def learn_holders(self, parameter: torch.Tensor) -> None:
         """Call it at an optimizer's step. DDP holds its parameters just as a DLPack view would."""
@@ -88,7 +127,8 @@ class WriteDetector:
     def _can_arm(self, tensor: torch.Tensor) -> bool:
         if self._is_supported is None:
             self._is_supported = _compat.prepare_write_flag(tensor)
-        storage, known = tensor.untyped_storage(), [tensor, *self._accounted.values()]
+        storage, held = tensor.untyped_storage(), [ref() for ref in list(self._accounted.values())]
+        known = [tensor, *(each for each in held if each is not None)]
         known += [each._base for each in known if each._base is not None]
         known = list(
             {id(each): each for each in known if each.untyped_storage() is storage}.values()
@@ -118,6 +158,12 @@ def account_for(tensors: Iterable[torch.Tensor]) -> None:
         WriteDetector.of(tensor).account_for(tensor)
 
 
+def finish_guards(tensors: Iterable[torch.Tensor]) -> None:
+    """Call it before a write through `memory_of`, which no lazy clone is safe from."""
+    for tensor in tensors:
+        WriteDetector.of(tensor).finish_guards()
+
+
 def can_copy_on_write(tensor: torch.Tensor) -> bool:
     """Whether a lazy clone is safe: a write then moves `tensor`, which no view must notice."""
     detector = WriteDetector.of(tensor)
@@ -139,6 +185,8 @@ def before_announced_writes(tensors: Iterable[torch.Tensor]) -> Watched:
     with _ANNOUNCING:
         for tensor in tensors:
             if (detector := WriteDetector.of(tensor)).is_armed:
+                if detector.guards:
+                    detector.finish_guards()
                 detector.before_write(tensor)
                 watched.append((detector, tensor))
     return watched

@@ -337,7 +337,7 @@ def test_follows_checkpoints_and_an_object_store(tmp_path):
     url = f"memory://{tmp_path.name}"
     run, subscriber = Publishing(url, keep=2), td.Subscriber(url, Towers())
     for step in range(1, 7):
-        assert run.advance(size=300) and subscriber.poll() == step
+        assert run.advance(size=600) and subscriber.poll() == step
         run.assert_served(subscriber)
     assert td.list_versions(url)[0].number > 1
 

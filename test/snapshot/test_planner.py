@@ -1,5 +1,7 @@
 """The planner and the partition, which are pure, on many cases."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -39,6 +41,8 @@ def plan(*reports, growth=Growth(), has_keep=False, lead=None):  # noqa: B008
         ({"number": None}, "prepare"),
         ({"number": 7}, "prepare"),
         ({"number": 7, "head": "newer", "has_head": False}, "prepare"),
+        ({"is_frozen": True}, "again"),
+        ({"is_frozen": True, "number": 7}, "prepare"),
         ({"digest": "other"}, "reconcile"),
         ({"has_head": False}, "reconcile"),
         ({"must_compare": True}, "reconcile"),
@@ -57,8 +61,8 @@ def test_one_rank_is_enough_to_hold_a_version_up(odd, action):
         (SMALL, Growth(), False, Growth(1, 2 * MB, 4 * MB)),
         (SMALL._replace(has_head=False), Growth(3), False, Growth()),
         (RankReport(sizes=Sizes(0, GB, 0)), Growth(3), False, Growth()),
-        (SMALL, Growth(4, 8 * MB), False, Growth(5, 10 * MB, 4 * MB)),
-        (SMALL, Growth(4, 8 * MB + 1), False, Growth()),
+        (SMALL, Growth(4, 18 * MB), False, Growth(5, 20 * MB, 4 * MB)),
+        (SMALL, Growth(4, 18 * MB + 1), False, Growth()),
         (SMALL, Growth(999), False, Growth(1000, 2 * MB, 4 * MB)),
         (SMALL, Growth(1000), False, Growth()),
         (SMALL, Growth(4, 0, 37 * MB), False, Growth(5, 2 * MB, 41 * MB)),
@@ -73,15 +77,15 @@ def test_a_small_model_gets_its_base_at_once(report, growth, has_keep, expected)
 @pytest.mark.parametrize(
     ("patches", "lead", "starts"),
     [
-        (400 * MB, None, False),
-        (500 * MB, None, True),  # With no copy to go by, a quarter of the model is allowed for.
-        (900 * MB, 50 * MB, False),
-        (950 * MB, 50 * MB, True),
-        (400 * MB, 10 * GB, False),
+        (1500 * MB, None, False),
+        (1520 * MB, None, True),  # With no copy to go by, a quarter of the model is allowed for.
+        (1950 * MB, 50 * MB, False),
+        (1960 * MB, 50 * MB, True),
+        (1500 * MB, 10 * GB, False),
         (10 * GB, 0, True),
     ],
 )
-def test_a_large_ones_copy_is_timed_to_end_at_half_the_model(patches, lead, starts):
+def test_a_large_ones_copy_is_timed_to_end_when_the_patches_are_as_large(patches, lead, starts):
     found = plan(LARGE, LARGE, growth=Growth(9, patches), lead=lead)
     assert (found.growth.depth, found.starts_rebase) == (10, starts)
 
@@ -100,6 +104,13 @@ def test_a_copy_is_as_far_as_the_slowest_ranks_and_no_second_starts(states, whol
     assert (found.rebase, found.starts_rebase) == (whole, False)
 
 
+def test_a_first_version_patches_a_copy_only_if_all_ranks_have_ended_the_same():
+    copied = LARGE._replace(first_copy="users", rebase=DONE)
+    assert plan(copied, copied).rebase == DONE
+    assert plan(copied, copied._replace(rebase=None)).growth.depth == 0
+    assert plan(copied, copied._replace(first_copy="items"))[:2] == ("reconcile", False)
+
+
 def test_one_ranks_hashes_make_all_copy_from_the_log():
     assert plan(LARGE, LARGE._replace(keeps_hashes=True)).rebases_from_log
     assert not plan(LARGE, LARGE).rebases_from_log
@@ -110,7 +121,7 @@ def test_all_ranks_get_every_ranks_rules():
     assert plan(*reports).rules == {"a": "1", "b": "2"}
 
 
-def test_the_chain_of_any_run_stays_within_one_and_a_half_models():
+def test_the_chain_of_any_run_stays_within_two_models():
     """Each copy takes five versions."""
     growth, lead, start, age, longest = Growth(), None, None, 0, 0
     for _ in range(2000):
@@ -122,7 +133,7 @@ def test_the_chain_of_any_run_stays_within_one_and_a_half_models():
             lead = growth.patches
         elif found.starts_rebase:
             start, age = growth, 0
-    assert 0.9 * GB < longest <= GB and lead == 6 * 20 * MB
+    assert 1.9 * GB < longest <= 2 * GB and lead == 6 * 20 * MB
 
 
 @given(st.data())
@@ -140,12 +151,12 @@ def test_the_ranks_write_each_dirty_row_once(data):
     written = {name: [] for name in entries}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CONFIG, "share_bytes", least := data.draw(st.sampled_from([1, 300, MB])))
-        patch.setattr(CONFIG, "file_bytes", data.draw(st.integers(1, 500)))
+        file_bytes = data.draw(st.integers(1, 500))
         shares = [
             SavePlan(entries, rows, set(rows), Group(tuple(range(size)), n)) for n in range(size)
         ]
         for share in shares:
-            for item in (item for file in split_into_files(share.items[ROWS]) for item in file):
+            for item in itertools.chain(*split_into_files(share.items[ROWS], file_bytes)):
                 written[next(iter(item.shards))] += item.ids[item.start : item.stop].tolist()
     assert written == {name: ids.tolist() for name, ids in rows.items()}
     sizes = [total_bytes(share.items[ROWS]) for share in shares]

@@ -36,7 +36,7 @@ def train_beside_copies(rank, root, keep):
     subscriber, streamed = td.Subscriber(root / "served", replica), set()
     with pytest.MonkeyPatch.context() as patch, SlowCopy(patch) as copy:
         for run.step in range(1, 25):
-            size = 60 // (dist.get_world_size() if dist.is_initialized() else 1)
+            size = 120 // (dist.get_world_size() if dist.is_initialized() else 1)
             train_step(model, run.optimizers, make_batch(1000 * rank + run.step, size))
             run.save()
             publisher.publish(run.step)
@@ -71,13 +71,13 @@ def test_every_step_is_exact_while_bases_stream(tmp_path, cli, size, keep):
 
 def start_a_copy(run):
     while not copy_threads():
-        assert run.advance(size=60).step < 20
+        assert run.advance(size=120).step < 20
 
 
 def finish_the_copy(run, copy):
     copy.allow(1000)
     wait_until(lambda: not copy_threads(), "the copy to end")
-    run.advance(size=60)
+    run.advance(size=120)
 
 
 @pytest.mark.parametrize("dtype", [None, "int8"])
@@ -87,7 +87,7 @@ def test_a_replica_reads_nothing_of_a_new_base(tmp_path, monkeypatch, dtype):
     with SlowCopy(monkeypatch) as copy:
         start_a_copy(run)
         copy.allow(2)
-        assert run.advance(size=60) and subscriber.poll()
+        assert run.advance(size=120) and subscriber.poll()
         finish_the_copy(run, copy)
     assert kinds(tmp_path)[-1] == "base"
     expected = td.load_state_dict(tmp_path)
@@ -158,7 +158,7 @@ def test_the_chain_ends_even_if_no_tracker_knows_the_rows(tmp_path):
 
     run = Publishing(tmp_path, Towers(sparse=False), adam, keep=1)
     for _ in range(30):
-        run.advance(size=100, rows=200)
+        run.advance(size=200, rows=400)
         assert_same(td.load_state_dict(tmp_path), run.published[run.step])
         assert len(kinds(tmp_path)) < 8
     run.publisher.close()
@@ -169,7 +169,7 @@ def test_gc_spares_a_copy_under_way_and_what_it_will_need(tmp_path, monkeypatch,
     with SlowCopy(monkeypatch) as copy:
         start_a_copy(run)
         copy.allow(2)
-        run.advance(2, size=60)
+        run.advance(2, size=120)
         assert cli.json("compact", tmp_path)["needed"]
         assert cli.json("gc", tmp_path, "--keep", 1)["files"] == []
         finish_the_copy(run, copy)
@@ -200,7 +200,7 @@ def swapped_while_copied(rank, root):
     subscriber = td.Subscriber(root / "served", replica := Towers())
     with pytest.MonkeyPatch.context() as patch, SlowCopy(patch) as copy:
         for _ in range(24):
-            run.train(size=60).save(), publisher.publish(run.step), publisher.wait()
+            run.train(size=120).save(), publisher.publish(run.step), publisher.wait()
             subscriber.poll()
             assert_same(td.load_state_dict(root / "served"), replica.state_dict())
             if run.step > 3 or copy_threads():
@@ -227,7 +227,7 @@ def test_a_copy_is_no_reason_to_compare_rows(tmp_path, monkeypatch):
         copy.allow(2)
         run.model.users.weight.data[5] += 1
         run.tracker.mark("users", [5])
-        finish_the_copy(run.advance(size=60), copy)
+        finish_the_copy(run.advance(size=120), copy)
     assert not made and kinds(tmp_path)[-1] == "base"
 
 
@@ -236,7 +236,7 @@ def test_a_damaged_chain_of_compared_tables_is_followed_by_a_whole_base(tmp_path
     next(tmp_path.glob("*/*-tables0*")).unlink()
     with logged() as messages:
         while kinds(tmp_path).count("base") == 1:
-            assert run.train_and_save(1, size=60).step < 30
+            assert run.train_and_save(1, size=120).step < 30
             wait_until(lambda: not copy_threads(), "the copy to end")
     run.checkpoints.close()
     assert "is missing" in messages[0]

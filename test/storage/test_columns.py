@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from test.support.models import assert_same
 from torchdelta.config import CONFIG
-from torchdelta.snapshot.staging import WriteRequest, stage_state
+from torchdelta.snapshot.own_state import OwnState
+from torchdelta.snapshot.staging import WriteRequest
 from torchdelta.storage import blocks
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.compaction import compact
@@ -30,7 +31,8 @@ def commit(log, number, expected, ids, cuts, codec):
         created=0.0,
         tensors={NAME: TensorMetadata.of(spec, whole=ids is None, codec=codec)},
     )
-    requests, form = [stage_state({}, {})], manifest.codec(NAME)
+    state = WriteRequest("state", OwnState({}, {}).file_entries(), is_state=True)
+    requests, form = [state], manifest.codec(NAME)
     for left, right in pairwise([0, *cuts, WIDTH]):
         rows = torch.randn(ROWS if ids is None else len(ids), right - left) + left
         piece = ChunkMetadata(NAME, (0, left), tuple(rows.shape), None if ids is None else "ids")

@@ -63,7 +63,7 @@ def test_in_a_stage_the_rows_of_a_failed_write_come_with_the_next(tmp_path, monk
         if manifest.step == 2:
             refused.append(manifest.purpose)
             raise OSError("the store is down")
-        commit(log, manifest)
+        return commit(log, manifest)
 
     monkeypatch.setattr(VersionLog, "commit", refuse_step_2)
     fill(run.bare)

@@ -200,10 +200,10 @@ def test_dirty_rows_behave_as_sets(rows, operations):
     for reader, ids in operations + operations[::-1]:
         dirty.mark(np.array(ids, np.int64))
         sets = {consumer: rows | set(ids) for consumer, rows in sets.items()}
-        taken = dirty.take(str(reader))
+        taken = dirty.take(str(reader))()
         assert taken.tolist() == sorted(sets[str(reader)])
         if len(ids) % 2:
-            dirty.roll_back(str(reader), taken)
+            dirty.mark(taken, str(reader))
         else:
             sets[str(reader)] = set()
 

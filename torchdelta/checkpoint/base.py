@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -82,7 +83,10 @@ class VersionHook(Hook):
         self._step, is_scheduled = boundary.step, self._schedule.due(boundary)
         self._reason = self._agreed_reason(boundary) if self._has_own_reasons else 0
         is_timely = self._reason == CLOCK and not self._schedule.is_done(boundary.step)
-        return self._overdue or is_scheduled or is_timely or self._reason == SIGNAL
+        if self._overdue or is_scheduled or is_timely or self._reason == SIGNAL:
+            return True
+        self._pass_boundary()
+        return False
 
     def __call__(self, boundary: Boundary) -> None:
         self._at_boundary(boundary)
@@ -100,6 +104,15 @@ class VersionHook(Hook):
                 self._engine.finish_cleanup()
             except CheckpointError as error:  # Only the leader's, so it is not raised.
                 logger.warning("%s", error)
+
+    def stats(self) -> dict[str, float]:
+        """What the versions have cost, as plain numbers. Local, from any thread; never blocks.
+
+        `step`, `rows`, `bytes`, `stall_seconds` and `durable_seconds` are of the last version that
+        was committed, and are 0 before the first. `versions`, `total_bytes` and
+        `total_stall_seconds` count since the hook was built. The times are this rank's.
+        """
+        return self._engine.costs.as_numbers()
 
     def close(self) -> None:
         """Waits as `wait` does, and lets go of the connections and the tracker.
@@ -130,6 +143,11 @@ class VersionHook(Hook):
     def _at_boundary(self, boundary: Boundary) -> bool:
         """Does the work of a boundary that is due. Returns whether it wrote a version."""
 
+    def _pass_boundary(self) -> None:
+        if self._engine.awaits_first_base:
+            with interrupts.deferred():
+                self._engine.begin_first_base(self._coordinator().group)
+
     def _more_state(self, step: int, group: Group) -> Mapping[str, Any]:
         """What this rank stores beside the tracker's model and optimizers."""
         return {}
@@ -146,8 +164,9 @@ class VersionHook(Hook):
         """One version, with one outcome on all ranks. One that `is_last` is waited for."""
         with interrupts.deferred():
             self._step = self._step if step is None else step
+            cost = self._engine.costs.begin()
             try:
-                with self._together(topic) as coordinator:
+                with self._together(topic, confirm=False) as coordinator:
                     self._wait_for_write(or_warn=is_last)
                     step, group = self._step_for(step), coordinator.group
                     is_written = self._engine.save(
@@ -155,10 +174,13 @@ class VersionHook(Hook):
                     )
                     if is_last or self._closed:
                         self._engine.wait()
+                        coordinator.exchange()
             except BaseException:
                 self._overdue = True
                 self._stored(None)
                 raise
+            finally:
+                self._engine.costs.add_stall(cost, time.perf_counter() - cost.began)
             self._overdue = not is_written
             if is_written:
                 self._stored(step)

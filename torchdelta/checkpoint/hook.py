@@ -203,6 +203,11 @@ class DeltaCheckpointing(VersionHook):
         )
         return self._save("a checkpoint", boundary.step)
 
+    def _pass_boundary(self) -> None:
+        # Some optimizers have no state before their first step.
+        if self._engine.awaits_first_base and not self._gradients.any_pending():
+            super()._pass_boundary()
+
     def _more_state(self, step: int, group: Group) -> Mapping[str, Any]:
         if self._stage:
             position = controller_of(self._stage).state_dict()

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
@@ -27,6 +27,32 @@ DEFAULT_TIMEOUT = 1800.0
 
 _TOLD = "_told_through"  # On an error: the coordinators whose other ranks know of it.
 _GRACE = 1.0
+
+
+class Peers(Protocol):
+    """The ranks with which one thread makes exchanges: a Coordinator, or else ChannelPeers."""
+
+    @property
+    def group(self) -> Group: ...
+
+    def exchange(self, report: Any, decide: Decide) -> Any: ...
+
+
+class ChannelPeers(NamedTuple):
+    """For a thread behind training."""
+
+    channel: Channel
+    topic: str
+    step: int
+    timeout: float
+
+    @property
+    def group(self) -> Group:
+        return self.channel.group
+
+    def exchange(self, report: Any, decide: Decide, error: BaseException | None = None) -> Any:
+        how = {"step": self.step, "timeout": self.timeout, "error": error}
+        return self.channel.exchange(self.topic, report, decide, **how)  # type: ignore[arg-type]
 
 
 class Coordinator:

@@ -19,7 +19,7 @@ from torchdelta.embeddings.base import KeyedTable
 from torchdelta.embeddings.routing import Router, is_one_of_several_ranks
 from torchdelta.embeddings.slots import Allotment, Ledger, Slots
 from torchdelta.errors import Misfit
-from torchdelta.writes import announced_writes
+from torchdelta.writes import announced_writes, finish_guards
 
 _BUCKET_ROWS = 1024
 _MOST_BUCKETS = 256
@@ -135,6 +135,7 @@ class ZchTable(KeyedTable):
 
     def _ledger(self) -> Ledger:
         """Writes through these views are announced, so they need not count as edits."""
+        finish_guards([self.owners, self.scores, self.fresh])
         return Ledger(
             np.frombuffer(memory_of(self.owners), np.int64),
             np.frombuffer(memory_of(self.scores), np.int64),

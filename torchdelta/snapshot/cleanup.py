@@ -67,7 +67,10 @@ class Cleanup:
         for manifest, _ in commits:
             number, id = manifest.key
             # What a crashed writer left under this number can no longer be committed.
-            others = (path for path in self._log.our_files(number) if id not in path)
+            others = {path for path in self._log.our_files(number) if id not in path}
+            if others and not manifest.parent:  # A first copy is older than its version's id.
+                root = self._log.manifest(number)
+                others -= {file.path for file in self._log.files(root, root.base_parts or ())}
             self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
             self._watch_divergence(manifest)
         if self._keep is not None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from torchdelta.arrays import Ints, sorted_unique
-from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.coordinator import Peers
 from torchdelta.coordination.rendezvous import Group
 from torchdelta.errors import CheckpointError
 from torchdelta.snapshot.replicas import Rows, dirty_on_any_rank
@@ -23,13 +23,13 @@ logger = logging.getLogger("torchdelta")
 
 
 def rows_unlike(
-    coordinator: Coordinator, log: VersionLog, number: int, entries: Mapping[str, TensorEntry]
+    peers: Peers, log: VersionLog, number: int, entries: Mapping[str, TensorEntry]
 ) -> Rows | None:
     """The rows that would be stored otherwise than in that version. Collective.
 
     Each rank compares a share of them. None means that some rank could not read its share.
     """
-    shares = {name: _share_of(entry, coordinator.group) for name, entry in entries.items()}
+    shares = {name: _share_of(entry, peers.group) for name, entry in entries.items()}
     own: Rows | None
     try:
         chain = Chain(log, log.manifest(number), pinned=False, checked=False)
@@ -39,10 +39,10 @@ def rows_unlike(
     except CheckpointError as error:
         logger.warning("%s Publishing starts again from a base.", error)
         own = None
-    if not coordinator.exchange(own is not None, all):
+    if not peers.exchange(own is not None, all):
         return None
     assert own is not None
-    everywhere = dirty_on_any_rank(coordinator, own)
+    everywhere = dirty_on_any_rank(peers, own)
     by_table: dict[tuple[str, ...], list[Ints]] = {}  # A table's tensors share one list of ids.
     for name, ids in everywhere.items():
         by_table.setdefault(entries[name].tables, []).append(ids)

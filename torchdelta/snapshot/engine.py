@@ -2,60 +2,88 @@
 
 from __future__ import annotations
 
-import logging
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from torchdelta.coordination.coordinator import Coordinator
-from torchdelta.errors import CheckpointError, Damaged, TrackingError, describe
+from torchdelta.coordination.coordinator import Coordinator, Peers
+from torchdelta.coordination.rendezvous import Group
+from torchdelta.errors import CheckpointError, TrackingError
+from torchdelta.snapshot.capture import Capture
+from torchdelta.snapshot.costs import Costs
+from torchdelta.snapshot.first_base import FirstBase, entries_to_copy, is_worth_copying
+from torchdelta.snapshot.gather import Gather
 from torchdelta.snapshot.local_plan import LocalPlanner, Policy
 from torchdelta.snapshot.modules import BuiltBuffers, Modules
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.planner import DONE, FAILED, Growth, RankReport, VersionPlan, plan_version
-from torchdelta.snapshot.rebase import Rebase
+from torchdelta.snapshot.rebase import Rebase, from_keyed_tables, from_log, from_tables
+from torchdelta.snapshot.replicas import refuse_misplaced_tables
 from torchdelta.snapshot.staging import Staged, stage
 from torchdelta.snapshot.state import FlatState, decode_rules, flat_state
-from torchdelta.snapshot.writer import Writer
+from torchdelta.snapshot.takeover import growth_of, take_over
+from torchdelta.snapshot.writer import Stage, Write, Writer
 from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import FORMAT, Manifest, TensorMetadata, is_of_model
+from torchdelta.storage.manifest import FORMAT, Manifest, is_of_model
 from torchdelta.storage.read_plan import ReadPlan
 from torchdelta.tracking.base import HOOK_CONSUMERS, Delta, ModelDeltaTracker
 
-logger = logging.getLogger("torchdelta")
-
+# The first boundary's rows have the initialisation. The second's show whose changes are known.
+_FIRST_BASE_AT = 2
 _SLOW_STORE = "Check the store, or raise the stage's `pause_timeout` or with no stage `timeout`."
+
+
+@dataclass
+class _Version:
+    """One version, from its capture to its outcome.
+
+    It patches `head`. For a first version, that may stand for the copy whose digest it has.
+    """
+
+    capture: Capture
+    write: Write
+    group: Group
+    head: Manifest | None
+    first_copy: str
+    created: float
+    growth: Growth = field(default_factory=Growth)
+    needs_base_next: bool = False
 
 
 class SnapshotEngine:
     """Turns the live state into versions, one in flight at a time. It knows nothing of a stage.
 
-    Its state is the same on all ranks. `head` is the version that the next delta builds on.
+    Its state is the same on all ranks, and is the writer's while a version is in flight. `head` is
+    the version that the next delta builds on.
     """
 
     def __init__(
         self, log: VersionLog, tracker: ModelDeltaTracker, policy: Policy, keep: int | None
     ) -> None:
-        self.log, self.buffers = log, BuiltBuffers(tracker.model)
+        self.log, self.buffers, self.costs = log, BuiltBuffers(tracker.model), Costs()
         self.head: Manifest | None = None
         self._tracker, self._policy, self._keep = tracker, policy, keep
         self._run = self._token = secrets.token_hex(8)
         self._consumer = f"{HOOK_CONSUMERS}{policy.purpose}/{self._run}"
-        self._planner, self._buffer = LocalPlanner(log, policy), StagingBuffer()
+        self._planner = LocalPlanner(log, policy)
+        self._row_buffer, self._dense_buffer = StagingBuffer(), StagingBuffer()
         self._writer = Writer(log, self._token, keep, only_finite=policy.for_serving)
         self._growth, self._timeout = Growth(), 0.0
         self._next_number: int | None = None  # Known once the log is ours.
         self._may_be_taken = self._has_restored = False
-        # The version being written, its rows, its chain's growth, and any copy that it ends.
-        self._in_flight: tuple[Manifest, Delta, Growth, Rebase | None] | None = None
+        self._in_flight: _Version | None = None
         self._rebase: Rebase | None = None
         self._lead: int | None = None  # The patches written during the last rebase.
+        self._idle_boundaries = 0
         # It is set while rows are taken, and neither given back nor in flight. So an exception
         # that we cannot defer costs a base, and no row.
         self._needs_base = False
@@ -65,6 +93,11 @@ class SnapshotEngine:
     @property
     def is_writing(self) -> bool:
         return self._in_flight is not None
+
+    @property
+    def awaits_first_base(self) -> bool:
+        is_used = self._next_number or self._has_restored or self._rejoin
+        return self._idle_boundaries < _FIRST_BASE_AT and not is_used
 
     def save(
         self,
@@ -77,77 +110,87 @@ class SnapshotEngine:
         """Captures a version, unless some rank `defers`. Returns whether it did.
 
         Collective, inside the coordinator's `together`, and once the last version is waited for.
-        Training waits for one exchange and the copy. Only a run's first version, one after a
-        failure, and ranks that disagree cost more. `more_state` gives what this rank stores beside
-        the tracker's objects.
+        It ends with an exchange, or with nothing that can fail. `more_state` gives what this rank
+        stores beside the tracker's objects.
         """
         assert self._in_flight is None
-        self._timeout, group = coordinator.pause_timeout, coordinator.group
+        self._timeout = coordinator.pause_timeout
         if defers or self._next_number is None or self._may_be_taken:
-            plan = self._exchange_plan(coordinator, RankReport(defers=defers))
+            plan = self._exchange(coordinator, RankReport(defers=defers))
             return self._prepare_log(coordinator, plan) and self.save(coordinator, step, more_state)
-        live, delta = self._flatten(), self._take()
+        # 1. Capture. Each rank takes its dirty rows and its small state, and guards its tables.
+        version, plan = self._capture(coordinator.group, step, more_state), VersionPlan("again")
         try:
-            # 1. Plan. Each rank reports digests and sizes, and the leader answers all with a plan.
-            share, report = self._planner.plan(group, live, delta, self.head)
-            plan = self._exchange_plan(coordinator, report)
-            if plan.action == "reconcile":
-                self.head, is_copying = self.head if plan.has_head else None, bool(self._rebase)
-                share, report = self._planner.reconcile(
-                    coordinator, live, delta, self.head, is_copying=is_copying
-                )
-                plan = self._exchange_plan(coordinator, report)
+            if version.capture.is_frozen:
+                plan = self._exchange(coordinator, RankReport(is_frozen=True))
+            if plan.action == "again":  # Some rank could not, so training waits for the next two.
+                share, plan = self._plan(coordinator, version)
         except BaseException:
-            self._roll_back(delta)
+            self._roll_back(version)
             raise
-        if plan.action != "save":
-            self._roll_back(delta)
+        if plan.action not in ("behind", "save"):
+            self._roll_back(version)
             return self._prepare_log(coordinator, plan) and self.save(coordinator, step, more_state)
-        share = share if plan.growth.depth else share.as_base()
-        manifest, staged = self._manifest(step, group.size, plan, share), Staged()
+
+        # 2. Plan. Each rank reports digests and sizes, and the leader answers all with a plan.
+        # 3. Stage. Each rank copies its own share of the rows, and talks to no other.
+        # 4. Write, and commit. Each rank's `Writer` stores its files, and in one exchange the
+        #    leader commits the root and tells all the outcome.
+        def plan_and_stage(peers: Peers) -> None:
+            self._stage(version, *self._plan(peers, version))
+
+        if plan.action == "behind":
+            self._submit(coordinator, plan, version, plan_and_stage)
+            return True
         try:
-            # 2. Stage. Each rank copies its own share out of the model, and talks to no other.
-            manifest = replace(manifest, non_finite=self._non_finite(live, share))
-            is_stored = group.is_leader or not self._policy.for_serving
-            state = self._own_state(live, plan, more_state()) if is_stored else None
-            if self.head is None:  # This one stalls anyway, and the next has about as many rows.
-                self._buffer.prepare(share.expected_patch_bytes())
-            staged = stage(share, state, self._buffer)
+            self._stage(version, share, plan)
         except BaseException:
-            staged.invalidate(is_abandoned=True)  # The other ranks' writers must still hear of it.
+            version.write.staged.invalidate(is_abandoned=True)
             raise
         finally:
-            # 3. Write, and 4. commit, behind training. Each rank's `Writer` stores its files, and
-            # in one exchange the leader commits the root and tells all the outcome.
-            self._submit(coordinator, manifest, plan, share, staged, delta)
-        self._await_model(manifest, staged)
+            self._submit(coordinator, plan, version)  # The other ranks' writers wait for this one.
+        self._await_model(version.write)
         if self.head is None:  # Until a first version is durable, there is nothing to go back to.
             self.wait()
+        coordinator.exchange()
         return True
 
     def wait(self) -> None:
         """Waits for the version in flight. If it failed, raises and leaves its rows dirty."""
-        if self._in_flight is None:
+        if (version := self._in_flight) is None:
             return
-        manifest, delta, growth, ended_rebase = self._in_flight
+        write, growth = version.write, version.growth
         if (result := self._writer.wait(self._timeout)) is None:
-            raise self._not_written(manifest)
+            raise self._not_written(write)
         outcome, error = result
-        needed_base, self._needs_base, self._in_flight = self._needs_base, True, None
+        self._needs_base, self._in_flight = True, None
         if error:
-            self._tracker.abort(delta)
+            self._tracker.abort(version.capture.delta)
             self.head = None if outcome.is_orphan else self.head
             self._may_be_taken = outcome.may_exist
         else:
-            self._tracker.commit(delta)
-            if ended_rebase and outcome.is_rebased:
-                growth = growth.since(ended_rebase.growth_at_start)
-                self._lead = growth.patches
-            self.head = replace(manifest, non_finite=frozenset(outcome.non_finite))
-            self._growth, self._next_number = growth, manifest.number + 1
-        self._needs_base = needed_base
+            assert write.manifest is not None
+            self._tracker.commit(version.capture.delta)
+            if write.rebase and write.ends_rebase and outcome.is_rebased:
+                growth = growth.since(write.rebase.growth_at_start)
+                self._lead = None if version.first_copy else growth.patches
+            self.head = replace(write.manifest, non_finite=frozenset(outcome.non_finite))
+            self._growth, self._next_number = growth, write.manifest.number + 1
+        self._needs_base = version.needs_base_next
         if error and not outcome.is_abandoned:
             raise error
+
+    def begin_first_base(self, group: Group) -> None:
+        """Call it at each boundary with no version, while it `awaits_first_base`. Local."""
+        self._idle_boundaries += 1
+        if not is_worth_copying(self._tracker.model, group):
+            return
+        delta = self._tracker.take(self._consumer)
+        self._tracker.commit(delta)
+        if self._idle_boundaries < _FIRST_BASE_AT:
+            return
+        if entries := entries_to_copy(self._flatten(), delta, group):
+            self._rebase = FirstBase(self.log, entries, group, self._policy)
 
     def go_on_from(self, manifest: Manifest, plan: ReadPlan) -> None:
         """Makes a version that was just restored the next one's parent."""
@@ -155,7 +198,7 @@ class SnapshotEngine:
         self._tracker.restored()  # First, or a look at the tables would take the restore for edits.
         self.rejoin_tracker()
         self._tracker.clear(self._consumer)
-        self.head, self._growth, self._needs_base = manifest, _growth_of(plan), False
+        self.head, self._growth, self._needs_base = manifest, growth_of(plan), False
         self._run, self._next_number, self._has_restored = manifest.run, None, True
         self._planner = LocalPlanner(self.log, self._policy)
 
@@ -188,13 +231,41 @@ class SnapshotEngine:
             rejoin()
 
     def _flatten(self) -> FlatState:
-        self.head = None if self._needs_base else self.head
         for_serving = self._policy.for_serving
         optimizers = None if for_serving else self._tracker.optimizers
-        live = flat_state(self._tracker.model, optimizers, for_serving=for_serving)
-        if self.head is None and not for_serving:
+        return flat_state(self._tracker.model, optimizers, for_serving=for_serving)
+
+    def _capture(
+        self, group: Group, step: int, more_state: Callable[[], Mapping[str, Any]]
+    ) -> _Version:
+        if self._needs_base:
+            self.head = None
+            self.cancel_rebase()
+        first = self._rebase if isinstance(self._rebase, FirstBase) else None
+        assert self._next_number is not None
+        head = first.finish(self._next_number, self._timeout) if first else self.head
+        live, cost = self._flatten(), self.costs.current
+        refuse_misplaced_tables(live, group)
+        if self.head is None and not self._policy.for_serving:
             Modules(live.model).refuse_unloadable(live.state["model"])
-        return live
+        gather = Gather(self._row_buffer, self._timeout, partial(self.costs.add_stall, cost))
+        delta = self._take()
+        try:
+            if first and not (head and first.tables <= delta.known_tables() - delta.compared):
+                self.cancel_rebase()
+                first, head = None, self.head
+            state = None
+            if group.is_leader or not self._policy.for_serving:
+                resized = self.buffers.resized()
+                state = {**live.state, **more_state(), **({"resized": resized} if resized else {})}
+            capture = Capture(live, delta, state, gather)
+            if head:
+                capture.freeze(self._dense_buffer, group.size)
+        except BaseException:
+            self._give_back(delta, gather)
+            raise
+        write = Write(step, Staged(gather), partial(self.costs.add_commit, cost))
+        return _Version(capture, write, group, head, first.digest if first else "", time.time())
 
     def _take(self) -> Delta:
         self.rejoin_tracker()
@@ -205,36 +276,74 @@ class SnapshotEngine:
             self._needs_base = False
             raise
 
-    def _roll_back(self, delta: Delta) -> None:
+    def _roll_back(self, version: _Version) -> None:
+        self._give_back(version.capture.delta, version.capture.gather)
+
+    def _give_back(self, delta: Delta, gather: Gather) -> None:
+        gather.close()
         self._tracker.abort(delta)
         self._needs_base = False
 
-    def _exchange_plan(self, coordinator: Coordinator, report: RankReport) -> VersionPlan:
+    def _plan(self, peers: Peers, version: _Version) -> tuple[SavePlan, VersionPlan]:
+        """Collective, on the training thread or the writer's."""
+
+        def exchange(report: RankReport) -> VersionPlan:
+            if self._planner.outdates_copy:
+                self.cancel_rebase()
+            report = report._replace(first_copy=version.first_copy if version.head else "")
+            plan = self._exchange(peers, report)
+            return self._exchange(peers, report) if plan.action == "again" else plan
+
+        share, report = self._planner.plan(peers.group, version.capture, version.head)
+        plan = exchange(report)
+        if plan.action == "reconcile":
+            if not plan.has_head:
+                version.head = self.head = None
+            share, report = self._planner.reconcile(
+                peers, version.capture, version.head, is_copying=bool(self._rebase)
+            )
+            plan = exchange(report)
+        return share, plan
+
+    def _exchange(self, peers: Peers, report: RankReport) -> VersionPlan:
         def decide(reports: list[Any]) -> VersionPlan:
             typed, id = msgspec.convert(reports, list[RankReport]), secrets.token_hex(8)
             return plan_version(typed, self._growth, id, has_keep=bool(self._keep), lead=self._lead)
 
-        if self._planner.outdates_copy and not report.defers:
-            self.cancel_rebase()
         report = report._replace(
             number=None if self._may_be_taken else self._next_number,
             head=self.head.id if self.head else None,
             rebase=self._rebase.state if self._rebase else None,
         )
-        return msgspec.convert(coordinator.exchange(report, decide), VersionPlan)
+        return msgspec.convert(peers.exchange(report, decide), VersionPlan)
 
-    def _manifest(self, step: int, size: int, plan: VersionPlan, share: SavePlan) -> Manifest:
+    def _stage(self, version: _Version, share: SavePlan, plan: VersionPlan) -> None:
+        capture, write = version.capture, version.write
+        share, version.growth = share if plan.growth.depth else share.as_base(), plan.growth
+        write.manifest = manifest = self._manifest(version, plan, share)
+        # A chain that cannot be read gives no base, so the next version is one by itself.
+        is_from_log = bool(self._rebase and self._rebase.is_from_log)
+        version.needs_base_next = plan.rebase == FAILED and is_from_log
+        if plan.rebase in (None, FAILED):
+            self.cancel_rebase()
+        write.rebase, write.ends_rebase = self._rebase, plan.rebase == DONE
+        if write.ends_rebase:
+            self._rebase = None  # Its files stay: even a commit that failed may have named them.
+        write.manifest = replace(manifest, non_finite=self._non_finite(version, share))
+        capture.complete_state(share.entries, decode_rules(plan.rules or {}))
+        if version.head is None:  # This one stalls anyway, and the next has about as many rows.
+            self._row_buffer.prepare(share.expected_patch_bytes())
+        write.staged = stage(
+            share, capture.state, capture.gather, is_dense_copied=capture.is_frozen
+        )
+        if plan.starts_rebase:
+            items, is_from_log = capture.thawed(share.patched), plan.rebases_from_log
+            rows = from_log(self.log, manifest, items) if is_from_log else from_tables(items)
+            how = itertools.chain(rows, from_keyed_tables(share)), version.group.index, plan.growth
+            write.rebase = self._rebase = Rebase(self.log, manifest, *how, is_from_log=is_from_log)
+
+    def _manifest(self, version: _Version, plan: VersionPlan, share: SavePlan) -> Manifest:
         assert self._next_number is not None
-        tensors = {
-            name: TensorMetadata.of(
-                entry.spec,
-                whole=name in share.whole,
-                table=entry.tables[0] if entry.tables else None,
-                codec=self._policy.codec_of(entry),
-                keyed=entry.records is not None,
-            )
-            for name, entry in share.entries.items()
-        }
         return Manifest(
             format=FORMAT,
             purpose=self._policy.purpose,
@@ -242,69 +351,57 @@ class SnapshotEngine:
             number=self._next_number,
             id=plan.id,
             parent=self.head.key if self.head and plan.growth.depth else None,
-            step=step,
-            world_size=size,
-            created=time.time(),
-            tensors=tensors,
+            step=version.write.step,
+            world_size=version.group.size,
+            created=version.created,
+            tensors={
+                name: self._policy.metadata_of(entry, whole=name in share.whole)
+                for name, entry in share.entries.items()
+            },
         )
 
-    def _non_finite(self, live: FlatState, share: SavePlan) -> frozenset[str]:
+    def _non_finite(self, version: _Version, share: SavePlan) -> frozenset[str]:
         """The parameters with a NaN or an infinity that the writer would not find in its chunks.
 
         Those are the rank's own, and the patched ones that had any before, or may have had.
         """
         if self._policy.for_serving:
             return frozenset()
-        earlier = self.head.non_finite if self.head else None
+        entries = version.capture.entries
+        earlier = version.head.non_finite if version.head else None
         patched = share.entries.keys() - share.whole
-        doubtful = live.entries.keys() - share.entries.keys()
+        doubtful = entries.keys() - share.entries.keys()
         doubtful |= patched if earlier is None else patched & earlier
         parameters = filter(is_of_model, doubtful)
-        return frozenset(name for name in parameters if not live.entries[name].is_finite())
-
-    def _own_state(
-        self, live: FlatState, plan: VersionPlan, more: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        optional = {"rules": decode_rules(plan.rules or {}), "resized": self.buffers.resized()}
-        return {**live.state, **more, **{part: each for part, each in optional.items() if each}}
+        return frozenset(name for name in parameters if not entries[name].is_finite())
 
     def _submit(
         self,
         coordinator: Coordinator,
-        manifest: Manifest,
         plan: VersionPlan,
-        share: SavePlan,
-        staged: Staged,
-        delta: Delta,
+        version: _Version,
+        stage: Stage | None = None,
     ) -> None:
-        # A chain that cannot be read gives no base, so the next version is one by itself.
-        needs_base = plan.rebase == FAILED and bool(self._rebase and self._rebase.is_from_log)
-        if plan.rebase in (None, FAILED):
-            self.cancel_rebase()
-        if plan.starts_rebase and not staged.is_invalid:
-            how = share, coordinator.group.index, plan.growth
-            self._rebase = Rebase(self.log, manifest, *how, is_from_log=plan.rebases_from_log)
-        rebase, ends_rebase = self._rebase, plan.rebase == DONE
-        if ends_rebase:
-            self._rebase = None  # Its files stay: even a commit that failed may have named them.
         channel = coordinator.channel(f"commit/{plan.id}")
-        self._writer.submit(
-            channel, manifest, staged, rebase, self._timeout, ends_rebase=ends_rebase
-        )
-        self._in_flight = manifest, delta, plan.growth, rebase if ends_rebase else None
-        self._needs_base = needs_base
-
-    def _await_model(self, manifest: Manifest, staged: Staged) -> None:
         try:
-            if not staged.wait(self._timeout):
-                raise self._not_written(manifest)
+            self._writer.submit(channel, version.write, self._timeout, stage)
+        except RuntimeError:  # No thread could start.
+            channel.close()
+            self._roll_back(version)
+            raise
+        self._in_flight, self._needs_base = version, False
+
+    def _await_model(self, write: Write) -> None:
+        try:
+            if not write.staged.wait(self._timeout):
+                raise self._not_written(write)
         except BaseException as error:
-            staged.invalidate(is_abandoned=not isinstance(error, Exception))
+            write.staged.invalidate(is_abandoned=not isinstance(error, Exception))
             raise
 
-    def _not_written(self, manifest: Manifest) -> CheckpointError:
+    def _not_written(self, write: Write) -> CheckpointError:
         return CheckpointError(
-            f"step {manifest.step:,} is still not written to {self.log} after {self._timeout:g} s. "
+            f"step {write.step:,} is still not written to {self.log} after {self._timeout:g} s. "
             f"{_SLOW_STORE}"
         )
 
@@ -321,49 +418,9 @@ class SnapshotEngine:
         return True
 
     def _take_over(self) -> tuple[int, bool, bytes | None]:
-        """Runs on the leader: the next number, whether the head is there, and any that it joins."""
-        if (number := self._next_number) is not None:
-            while self.log.has(number):
-                number += 1
-            return number, True, None
-        try:
-            newest = next(self.log.newest_first(), 0)
-            joined = self._join(newest) if newest and not self._has_restored else None
-            head = joined[0] if joined else self.head
-            self.log.take_over(self._token, newest, head.number if head else None)
-            # Until now the writer before us may have been deleting old versions.
-            has_head = head is not None and self.log.has(head.number)
-        except CheckpointError:
-            raise
-        except Exception as error:  # Each file system has types of its own.
-            raise CheckpointError(
-                f"cannot write to {self.log}: {describe(error)}. Check the path and access."
-            ) from error
-        return newest + 1, has_head, msgspec.json.encode(joined) if joined and has_head else None
-
-    def _join(self, newest: int) -> tuple[Manifest, Growth] | None:
-        """Meets versions that this writer has not restored. Returns the one to build on, if any."""
-        try:
-            manifest = self.log.manifest(newest)
-            if manifest.purpose != self._policy.purpose:
-                raise CheckpointError(
-                    f"{self.log} holds {manifest.purpose} versions. Give checkpoints and "
-                    "publishing a directory each."
-                )
-            if not self._policy.joins_log:
-                raise CheckpointError(
-                    f"{self.log} holds another run's checkpoints, up to step {manifest.step:,}. "
-                    "Call `restore` to go on from them, or choose an empty directory."
-                )
-            growth = _growth_of(ReadPlan(self.log, manifest, manifest.tensors))
-        except Damaged as error:
-            if not self._policy.joins_log:
-                raise
-            logger.warning("%s Publishing starts again from a base.", error)
-            return None
-        return replace(manifest, parts=(), base_parts=None), growth
-
-
-def _growth_of(plan: ReadPlan) -> Growth:
-    """For a chain that another run wrote."""
-    return Growth(plan.depth, plan.patch_bytes, plan.patch_bytes)
+        if (number := self._next_number) is None:
+            how = self.log, self._token, self._policy, self.head
+            return take_over(*how, has_restored=self._has_restored)
+        while self.log.has(number):
+            number += 1
+        return number, True, None

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.coordinator import Peers
 from torchdelta.coordination.rendezvous import Group
+from torchdelta.snapshot.capture import Capture
 from torchdelta.snapshot.comparing import rows_unlike
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.planner import RankReport
 from torchdelta.snapshot.replicas import Replicas, Rows, rows_by_tensor
-from torchdelta.snapshot.state import FlatState, TensorEntry
+from torchdelta.snapshot.state import TensorEntry
 from torchdelta.storage.codecs import can_encode
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.manifest import Manifest, TensorMetadata
 from torchdelta.tracking.base import Delta
 
 
@@ -38,6 +39,11 @@ class Policy:
     def codec_of(self, entry: TensorEntry) -> str | None:
         return self.codec if self.codec and entry.tables and can_encode(entry.spec) else None
 
+    def metadata_of(self, entry: TensorEntry, *, whole: bool) -> TensorMetadata:
+        table, is_keyed = entry.tables[0] if entry.tables else None, entry.records is not None
+        codec = self.codec_of(entry)
+        return TensorMetadata.of(entry.spec, whole=whole, table=table, codec=codec, keyed=is_keyed)
+
 
 CHECKPOINT = Policy("checkpoint")
 PUBLICATION = Policy("publish", for_serving=True, joins_log=True)
@@ -60,16 +66,16 @@ class LocalPlanner:
         self._compared = self._compared_before = False  # For this version, and for the last.
 
     def plan(
-        self, group: Group, live: FlatState, delta: Delta, head: Manifest | None
+        self, group: Group, live: Capture, head: Manifest | None
     ) -> tuple[SavePlan, RankReport]:
         """As things are if all ranks have the same replicas and dirty rows. It talks to none."""
-        known, dirty = len(self._replicas.unequal), self._dirty(delta, head)
+        known, dirty = len(self._replicas.unequal), self._dirty(live.delta, head)
         entries, rows = self._replicas.common(live, group), rows_by_tensor(live, dirty)
         self.outdates_copy = len(self._replicas.unequal) > known
         self._compared_before, self._compared = self._compared, False
         self._mostly_changing -= rows.keys()
         share = SavePlan(entries, rows, set(self._patches(entries, rows, head)), group)
-        report = _report(share, live, delta, head)
+        report = _report(share, live, head)
         if group.size > 1:
             digest = self._replicas.digest(live, dirty, self._patches(live.entries, rows, head))
             report = report._replace(digest=digest)
@@ -77,31 +83,30 @@ class LocalPlanner:
 
     def reconcile(
         self,
-        coordinator: Coordinator,
-        live: FlatState,
-        delta: Delta,
+        peers: Peers,
+        live: Capture,
         head: Manifest | None,
         *,
         is_copying: bool,
     ) -> tuple[SavePlan, RankReport]:
         """The same where they have not, by a few more exchanges. Collective."""
-        group, known = coordinator.group, len(self._replicas.unequal)
-        dirty = self._dirty(delta, head)
+        group, known = peers.group, len(self._replicas.unequal)
+        dirty = self._dirty(live.delta, head)
         if group.size > 1:
-            dirty = self._replicas.unite(coordinator, live, dirty)
+            dirty = self._replicas.unite(peers, live, dirty)
         rows = rows_by_tensor(live, dirty)
         if group.size > 1:
-            self._replicas.find_unequal(coordinator, live, self._patches(live.entries, rows, head))
+            self._replicas.find_unequal(peers, live, self._patches(live.entries, rows, head))
         # Other ranks would write the patches of such a tensor than have copied it.
         self.outdates_copy = len(self._replicas.unequal) > known
         entries = self._replicas.common(live, group)
         if self._policy.joins_log and head:
             unknown = self._uncompared(entries, rows, head)
-            self._compared = coordinator.exchange(bool(unknown), any)
+            self._compared = peers.exchange(bool(unknown), any)
             # Were every version to outdate the copy, the chain would never end.
             if self._compared and not (self._compared_before and is_copying):
                 self.outdates_copy = True  # It may hold rows that changed and have changed back.
-                found = rows_unlike(coordinator, self._log, head.number, unknown)
+                found = rows_unlike(peers, self._log, head.number, unknown)
                 rows = {} if found is None else rows | found
                 self._mostly_changing |= {
                     name
@@ -109,7 +114,7 @@ class LocalPlanner:
                     if 2 * len(rows[name]) > entries[name].spec.shape[0]
                 }
         share = SavePlan(entries, rows, set(self._patches(entries, rows, head)), group)
-        return share, _report(share, live, delta, head)
+        return share, _report(share, live, head)
 
     def _dirty(self, delta: Delta, head: Manifest | None) -> Rows:
         if head and head.id == self.inherited:
@@ -140,10 +145,10 @@ class LocalPlanner:
         return head.tensors[name].codec == self._policy.codec_of(entry)
 
 
-def _report(share: SavePlan, live: FlatState, delta: Delta, head: Manifest | None) -> RankReport:
+def _report(share: SavePlan, live: Capture, head: Manifest | None) -> RankReport:
     return RankReport(
         has_head=head is not None,
         sizes=share.sizes,
-        keeps_hashes=bool(delta.compared),
-        rules=live.encoded_rules(),
+        keeps_hashes=bool(live.delta.compared),
+        rules=live.rules,
     )

@@ -131,9 +131,9 @@ class SavePlan:
         ]
 
 
-def split_into_files(items: Sequence[WriteItem]) -> Iterator[list[WriteItem]]:
-    for start in range(0, total_bytes(items), CONFIG.file_bytes):
-        if parts := list(_starting_in(items, start, start + CONFIG.file_bytes)):
+def split_into_files(items: Sequence[WriteItem], nbytes: int) -> Iterator[list[WriteItem]]:
+    for start in range(0, total_bytes(items), nbytes):
+        if parts := list(_starting_in(items, start, start + nbytes)):
             yield parts
 
 

@@ -9,7 +9,8 @@ from torchdelta.config import CONFIG
 
 FAILED, RUNNING, DONE = range(3)  # Of the copy for a new base. The least of all ranks' counts.
 
-_PATCH_SHARE = 0.5  # A restore reads the model once, and every patch since the base.
+_PATCH_SHARE = 1.0  # A restore reads the model once, and every patch since the base.
+_MOST_LEAD = 0.25  # Of the model. A slower copy would otherwise follow right on the last.
 _LONGEST_CHAIN = 1000
 _KEPT_SHARE = 2.0  # `keep` can delete nothing of a chain in use, not even superseded copies.
 
@@ -60,7 +61,9 @@ class RankReport(NamedTuple):
     defers: bool = False  # It would rather wait for a later boundary, and has said nothing else.
     number: int | None = 0  # Of the next version. With None it must ask, and has said nothing else.
     head: str | None = None  # The id of the last version that it saw committed.
-    has_head: bool = True  # It knows what has changed since the last version.
+    is_frozen: bool = False  # It can say all that follows behind training, and has not yet.
+    has_head: bool = True  # It knows what has changed since the last version, or `first_copy`.
+    first_copy: str = ""  # With no version yet: a digest of the tables that it has copied.
     digest: str = ""  # Of the dirty ids and replicated values, which all ranks should have alike.
     must_compare: bool = False  # It has rows that only a comparison with the log can find.
     sizes: Sizes = Sizes()  # Of its share, if the version is a delta.
@@ -72,7 +75,7 @@ class RankReport(NamedTuple):
 class VersionPlan(NamedTuple):
     """What all ranks are to do. From it, each works out by itself which rows it writes."""
 
-    action: Literal["save", "defer", "prepare", "reconcile"]
+    action: Literal["save", "defer", "prepare", "behind", "again", "reconcile"]
     has_head: bool = True  # If not, no rank may build on its last version.
     growth: Growth = Growth()  # Of the chain with this version, which is a base if it has no depth.
     rebase: int | None = None  # With DONE, this version takes the copy as its base.
@@ -98,22 +101,25 @@ def plan_version(
     # A rank that gave up on a slow commit has not heard that it landed.
     if {report.number for report in reports} != {reports[0].number or 0}:
         return VersionPlan("prepare", len({report.head for report in reports}) == 1)
-    has_head = all(report.has_head for report in reports)
-    alike = {(report.digest, report.has_head) for report in reports}
+    if any(frozen := [report.is_frozen for report in reports]):
+        return VersionPlan("behind" if all(frozen) else "again", id=id)
+    first_copies = {report.first_copy for report in reports}
+    has_head = all(report.has_head for report in reports) and len(first_copies) == 1
+    alike = {(report.digest, report.has_head, report.first_copy) for report in reports}
     if len(alike) > 1 or any(report.must_compare for report in reports):
         return VersionPlan("reconcile", has_head)
     rules = {key: rule for report in reports for key, rule in (report.rules or {}).items()}
     base = VersionPlan("save", has_head, rules=rules or None, id=id)
     sizes = Sizes.total([report.sizes for report in reports])
-    if not (has_head and sizes.patched_tensors):
-        return base
-    growth = growth.after(sizes)
     copies = [report.rebase for report in reports]
     rebase = None if copies.count(None) == len(copies) else min(each or FAILED for each in copies)
+    if not (has_head and sizes.patched_tensors) or (any(first_copies) and rebase != DONE):
+        return base
+    growth = growth.after(sizes)
     delta = base._replace(growth=growth, rebase=rebase)
     if sizes.patched_tensors <= CONFIG.file_bytes * len(reports):  # Small enough to gather at once.
         return base if growth.calls_for_a_base(sizes.model, has_keep=has_keep) else delta
-    most = int(_PATCH_SHARE * sizes.model / 2)
+    most = int(_MOST_LEAD * sizes.model)
     lead = most if lead is None else min(most, lead + sizes.patches)
     is_due = growth.calls_for_a_base(sizes.model, has_keep=has_keep, lead=lead)
     from_log = any(report.keeps_hashes for report in reports)

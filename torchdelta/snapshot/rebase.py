@@ -14,11 +14,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from torchdelta.config import CONFIG
 from torchdelta.errors import CheckpointError, describe
-from torchdelta.snapshot.partition import SavePlan, WriteItem, split_into_files
+from torchdelta.snapshot.gather import Gather
+from torchdelta.snapshot.partition import SavePlan, WriteItem, split_into_files, total_bytes
 from torchdelta.snapshot.planner import DONE, FAILED, RUNNING, Growth
-from torchdelta.snapshot.staging import WriteRequest, gather, gather_records
+from torchdelta.snapshot.staging import WriteRequest, gather_records, request_for
 from torchdelta.storage.blocks import merged_block, row_blocks
+from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import File, Manifest, Part
@@ -38,30 +41,19 @@ class Rebase:
         self,
         log: VersionLog,
         start: Manifest,
-        plan: SavePlan,
+        requests: Iterator[WriteRequest],
         rank: int,
         growth: Growth,
         *,
-        is_from_log: bool,
+        is_from_log: bool = False,
     ) -> None:
-        self.start, self.state = start.number, RUNNING
+        self.start, self.state, self.manifest = start.number, RUNNING, start
         self.growth_at_start, self.is_from_log = growth, is_from_log
-        self._log, self._manifest, self._rank = log, start, rank
+        self._log, self._requests, self._rank = log, requests, rank
         self._copy: list[File] = []
         # For each version since: this rank's files, and the tensors that it has whole.
         self._versions: list[tuple[Sequence[File], frozenset[str]]] = []
         self._has_outcome, self._is_cancelled = threading.Event(), False
-        if is_from_log:
-            rows = _merged(log, start, plan.patched)
-        else:
-            files = enumerate(split_into_files(plan.patched))
-            rows = (gather(f"{COPY}{number}", items, None) for number, items in files)
-        keyed = [
-            gather_records(f"{COPY}_keyed{index}", name, entry, None)
-            for index, (name, entry, ids) in enumerate(plan.keyed)
-            if ids is not None
-        ]
-        self._requests: Iterator[WriteRequest] = itertools.chain(rows, *keyed)
         self._thread = threading.Thread(target=self._run, name="torchdelta-rebase", daemon=False)
         self._thread.start()
 
@@ -109,17 +101,25 @@ class Rebase:
         lay(self._copy, unfinished, inherited=False)
         return newest_first[::-1]
 
+    def _await_start(self) -> bool:
+        """Whether the copy is to be made."""
+        self._has_outcome.wait()
+        return bool(self._versions)
+
+    def _write(self, request: WriteRequest) -> File:
+        # Rows that are torn, or not finite for a moment, are patched by a later version.
+        return request.write(self._log, self.manifest, self._rank, only_finite=False)
+
     def _run(self) -> None:
         try:
-            self._has_outcome.wait()
+            is_wanted = self._await_start()
             # At the interpreter's exit the main thread has ended, and waits for this one.
-            while self._versions and not self._is_cancelled and threading.main_thread().is_alive():
+            while is_wanted and not self._is_cancelled and threading.main_thread().is_alive():
                 if (request := next(self._requests, None)) is None:
                     self.state = DONE
                     return
-                # Rows that are torn, or not finite for a moment, are patched by a later version.
-                file = request.write(self._log, self._manifest, self._rank, only_finite=False)
-                self._copy.append(file)
+                self._copy.append(self._write(request))
+                del request  # So that its buffer serves the next.
         except Exception as error:
             logger.warning(
                 "A new base for %s failed, and is retried: %s", self._log, describe(error)
@@ -131,12 +131,38 @@ class Rebase:
 
     def _discard(self) -> None:
         with suppress(Exception):  # `gc` finds what is left.
-            own = f"/{self._manifest.id}-rank{self._rank}-{COPY}"
+            own = f"/{self.manifest.id}-rank{self._rank}-{COPY}"
             # Not the folder: after a failed write, another rank may be retrying in it.
             self._log.directory.remove([p for p in self._log.our_files(self.start) if own in p])
 
 
-def _merged(log: VersionLog, start: Manifest, items: Sequence[WriteItem]) -> Iterator[WriteRequest]:
+def from_tables(items: Sequence[WriteItem]) -> Iterator[WriteRequest]:
+    """The rows of those items, a file at a time, each as they are when it is asked for."""
+    buffer, nbytes = StagingBuffer(), min(CONFIG.copy_bytes, CONFIG.file_bytes)
+
+    def copied(number: int, items: Sequence[WriteItem]) -> WriteRequest:
+        buffer.reset(total_bytes(items), sum(len(item.shards) for item in items))
+        request = request_for(f"{COPY}{number}", items, gather := Gather(buffer))
+        gather.copy_unguarded(beside_training=True)
+        return request
+
+    return itertools.starmap(copied, enumerate(split_into_files(items, nbytes)))
+
+
+def from_keyed_tables(plan: SavePlan) -> Iterator[WriteRequest]:
+    """All records of those that get patches, as they are now."""
+    return itertools.chain(
+        *(
+            gather_records(f"{COPY}_keyed{index}", name, entry, None)
+            for index, (name, entry, ids) in enumerate(plan.keyed)
+            if ids is not None
+        )
+    )
+
+
+def from_log(
+    log: VersionLog, start: Manifest, items: Sequence[WriteItem]
+) -> Iterator[WriteRequest]:
     """The rows of those items, put together from the chain of `start`, as they are stored."""
     blocks: dict[str, list[Shard]] = {}
     for item in items:

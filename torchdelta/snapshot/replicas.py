@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,12 @@ import torch
 import xxhash
 
 from torchdelta.arrays import Ints, no_ints, sorted_unique
-from torchdelta.coordination.coordinator import Coordinator
+from torchdelta.coordination.coordinator import Peers
 from torchdelta.coordination.rendezvous import Group
 from torchdelta.errors import CheckpointError
+from torchdelta.snapshot.capture import Capture
 from torchdelta.snapshot.state import FlatState, TensorEntry
-from torchdelta.storage.tensors import Spec, raw_bytes
+from torchdelta.storage.tensors import raw_bytes
 from torchdelta.tables.torch_nn import lookup_writes
 
 _HASHED_AT_ONCE = 1 << 20  # Bytes.
@@ -35,10 +35,9 @@ class Replicas:
         self.unequal: set[str] = set()
         self._leader_only = leader_only
 
-    def common(self, live: FlatState, group: Group) -> dict[str, TensorEntry]:
+    def common(self, live: Capture, group: Group) -> dict[str, TensorEntry]:
         """The entries to store once."""
-        _refuse_misplaced_tables(live, group)
-        entries = {n: replace(e, shards=()) if e.spare else e for n, e in live.entries.items()}
+        entries = {n: e._replace(shards=()) if e.spare else e for n, e in live.entries.items()}
         if group.size > 1:
             rewritten = {name for name, table in live.tables.items() if lookup_writes(table)}
             self.unequal |= {
@@ -49,10 +48,10 @@ class Replicas:
         common = {name: entry for name, entry in entries.items() if name not in self.unequal}
         if self._leader_only and group.is_leader:
             for name in self.unequal & entries.keys():
-                common[name] = replace(entries[name], replicated=False)
+                common[name] = entries[name]._replace(replicated=False)
         return common
 
-    def digest(self, live: FlatState, dirty: Rows, patches: Rows) -> str:
+    def digest(self, live: Capture, dirty: Rows, patches: Rows) -> str:
         """Equal on all ranks if there is nothing to reconcile, as after a step under DDP.
 
         Args:
@@ -62,18 +61,18 @@ class Replicas:
         shared = self._shared_rows(live, dirty)
         return _summary([_hash_ids(shared), self._hash_values(live, patches)])
 
-    def unite(self, coordinator: Coordinator, live: FlatState, dirty: Rows) -> Rows:
+    def unite(self, peers: Peers, live: Capture, dirty: Rows) -> Rows:
         """`dirty`, with all ranks' rows of each replicated table. Collective."""
         shared = self._shared_rows(live, dirty)
-        united = dirty_on_any_rank(coordinator, shared)
+        united = dirty_on_any_rank(peers, shared)
         own = {table: ids for table, ids in dirty.items() if table in united or table not in shared}
         return own | {table: ids for table, ids in united.items() if len(ids)}
 
-    def find_unequal(self, coordinator: Coordinator, live: FlatState, patches: Rows) -> None:
+    def find_unequal(self, peers: Peers, live: Capture, patches: Rows) -> None:
         """Compares the rows of `patches`, and all of the other tensors. Collective."""
-        self.unequal |= _differing_names(coordinator, self._hash_values(live, patches))
+        self.unequal |= _differing_names(peers, self._hash_values(live, patches))
 
-    def _shared_rows(self, live: FlatState, dirty: Rows) -> Rows:
+    def _shared_rows(self, live: Capture, dirty: Rows) -> Rows:
         """A shard's rows are its own rank's affair: others only learn whether they are known."""
         shared: Rows = {}
         for name, entry in live.entries.items():
@@ -82,18 +81,18 @@ class Replicas:
                     shared[table] = dirty[table] if entry.replicated else no_ints()
         return shared
 
-    def _hash_values(self, live: FlatState, patches: Rows) -> dict[str, str]:
+    def _hash_values(self, live: Capture, patches: Rows) -> dict[str, str]:
         hashes = {}
         for name, entry in live.entries.items():
             if entry.replicated and not (entry.constant or name in self.unequal):
-                digest = xxhash.xxh3_64(str(Spec.of(entry.handle)).encode())
-                for rows in _in_blocks(entry.handle, patches.get(name)):
+                digest = xxhash.xxh3_64(str(entry.spec).encode())
+                for rows in _in_blocks(entry.shards[0].tensor, patches.get(name)):
                     digest.update(raw_bytes(rows))
                 hashes[name] = digest.hexdigest()
         return hashes
 
 
-def rows_by_tensor(live: FlatState, dirty: Rows) -> Rows:
+def rows_by_tensor(live: Capture, dirty: Rows) -> Rows:
     rows = {}
     for name, entry in live.entries.items():
         if entry.constant:
@@ -104,13 +103,13 @@ def rows_by_tensor(live: FlatState, dirty: Rows) -> Rows:
     return rows
 
 
-def dirty_on_any_rank(coordinator: Coordinator, dirty: Rows) -> Rows:
+def dirty_on_any_rank(peers: Peers, dirty: Rows) -> Rows:
     """Each name's union of rows. One that some rank leaves out is left out. Collective."""
-    differing = _differing_names(coordinator, _hash_ids(dirty))
+    differing = _differing_names(peers, _hash_ids(dirty))
     united = {name: ids for name, ids in dirty.items() if name not in differing}
     if differing:
         own = {name: dirty[name].astype("<i8").tobytes() for name in differing & dirty.keys()}
-        for name, packed in coordinator.exchange(own, _unite).items():
+        for name, packed in peers.exchange(own, _unite).items():
             united[name] = np.frombuffer(packed, "<i8").astype(np.int64)
     return united
 
@@ -123,14 +122,14 @@ def _unite(reports: list[dict[str, bytes]]) -> dict[str, bytes]:
     return united
 
 
-def _differing_names(coordinator: Coordinator, hashes: dict[str, str]) -> set[str]:
+def _differing_names(peers: Peers, hashes: dict[str, str]) -> set[str]:
     """Those whose hash is not the same on all ranks."""
 
     def compare(reports: list[dict[str, str]]) -> list[str]:
         others = (report for report in reports if report != reports[0])
         return list({name for other in others for name, _ in other.items() ^ reports[0].items()})
 
-    return set(coordinator.exchange(hashes, compare))
+    return set(peers.exchange(hashes, compare))
 
 
 def _hash_ids(dirty: Rows) -> dict[str, str]:
@@ -152,7 +151,7 @@ def _in_blocks(tensor: torch.Tensor, ids: Ints | None) -> Iterable[torch.Tensor]
     return (tensor.index_select(0, some) for some in own.split(rows))
 
 
-def _refuse_misplaced_tables(live: FlatState, group: Group) -> None:
+def refuse_misplaced_tables(live: FlatState, group: Group) -> None:
     for name, table in live.tables.items():
         if table.share and table.share[1] != group.size:
             raise CheckpointError(

@@ -1,12 +1,11 @@
-"""Copying a rank's share of a version out of the live model. This is the stall."""
+"""Turning a rank's share of a version into files that are ready to be written."""
 
 from __future__ import annotations
 
 import itertools
-import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -15,7 +14,10 @@ from torchdelta import interrupts
 from torchdelta.arrays import Ints
 from torchdelta.config import CONFIG
 from torchdelta.errors import CheckpointError
+from torchdelta.snapshot.gather import Gather
+from torchdelta.snapshot.own_state import OwnState
 from torchdelta.snapshot.partition import (
+    DENSE,
     MOVING,
     TABLES,
     SavePlan,
@@ -25,16 +27,10 @@ from torchdelta.snapshot.partition import (
     total_bytes,
 )
 from torchdelta.snapshot.state import TensorEntry
-from torchdelta.storage import tagged
-from torchdelta.storage.buffers import StagingBuffer
-from torchdelta.storage.chain import STATE_ENTRY
 from torchdelta.storage.finite import is_finite
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import ChunkMetadata, File, Manifest, is_of_model
-from torchdelta.storage.parallel import in_parallel, threads_to_copy
-from torchdelta.storage.tensors import Spec, checked_spec
 from torchdelta.tables.base import Records
-from torchdelta.writes import account_for
 
 
 class WriteRequest(NamedTuple):
@@ -69,14 +65,14 @@ class WriteRequest(NamedTuple):
 class Staged:
     """The files on their way to the writer. The model must not change until `wait` has returned.
 
-    Mostly they are copies, and that is at once. If it `is_zero_copy`, they are views of the live
-    tables, which are needed until the writer has called `release`.
+    Mostly they are copies, or are yet to be gathered from guarded tables, and that is at once. If
+    it `is_zero_copy`, they are views of the tables, which are needed until `release`.
     """
 
     def __init__(
-        self, requests: Iterable[WriteRequest] = (), *, is_zero_copy: bool = False
+        self, gather: Gather, requests: Iterable[WriteRequest] = (), *, is_zero_copy: bool = False
     ) -> None:
-        self._requests, self._is_released = iter(requests), threading.Event()
+        self.gather, self._requests, self._is_released = gather, iter(requests), threading.Event()
         self.is_invalid = self.is_abandoned = False
         if not is_zero_copy:
             self._is_released.set()
@@ -98,30 +94,42 @@ class Staged:
 
     def release(self) -> None:
         self._requests = iter(())
+        self.gather.close()
         self._is_released.set()
 
 
-def stage(plan: SavePlan, state: Mapping[str, Any] | None, buffer: StagingBuffer) -> Staged:
-    """Takes the rank's share of the shared tensors, and its own `state` if that is stored."""
-    own = [] if state is None else [stage_state(state, plan.entries)]
-    uncopied = (TABLES, MOVING) if plan.is_zero_copy else ()
+def stage(
+    plan: SavePlan, state: OwnState | None, gather: Gather, *, is_dense_copied: bool = False
+) -> Staged:
+    """Takes the rank's share of the shared tensors, and its own `state` if that is stored.
+
+    The rows of guarded tables are left for `gather.run`.
+    """
+    own = [] if state is None else [WriteRequest("state", state.file_entries(), is_state=True)]
+    uncopied = {TABLES, MOVING} if plan.is_zero_copy else set()
+    uncopied |= {DENSE} if is_dense_copied else set()
     files = [
-        (f"{kind}{number}", items, None if kind in uncopied else buffer)
+        (f"{kind}{number}", items, kind not in uncopied)
         for kind, all_items in plan.items.items()
-        for number, items in enumerate(split_into_files(all_items))
+        for number, items in enumerate(split_into_files(all_items, CONFIG.file_bytes))
     ]
-    copied = [item for _, items, into in files if into for item in items]
-    buffer.reset(total_bytes(copied), sum(len(item.shards) for item in copied))
-    shared = [gather(*file) for file in files]
+    copied = [item for _, items, copies in files if copies for item in items]
+    gather.buffer.reset(total_bytes(copied), sum(len(item.shards) for item in copied))
+    shared = [request_for(label, items, gather, copies=copies) for label, items, copies in files]
+    gather.copy_unguarded()
     # Last, because a traceback would keep their RocksDB checkpoints on disk.
     keyed = [gather_records(f"keyed{index}", *table) for index, table in enumerate(plan.keyed)]
-    return Staged(itertools.chain(shared, *keyed, own), is_zero_copy=bool(uncopied))
+    if not plan.is_zero_copy:
+        gather.start()
+    return Staged(gather, itertools.chain(shared, *keyed, own), is_zero_copy=plan.is_zero_copy)
 
 
-def gather(label: str, items: Sequence[WriteItem], buffer: StagingBuffer | None) -> WriteRequest:
-    """Without a buffer, whole blocks stay views of the live tensors."""
+def request_for(
+    label: str, items: Sequence[WriteItem], gather: Gather, *, copies: bool = True
+) -> WriteRequest:
+    """One file, whose rows `gather` is to copy. Without `copies`, whole blocks stay views."""
     entries: dict[str, torch.Tensor] = {}
-    chunks, copies = [], list[tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]]()
+    chunks = []
     for index, item in enumerate(items):
         ids_entry = ids = None
         if item.ids is not None:
@@ -130,25 +138,16 @@ def gather(label: str, items: Sequence[WriteItem], buffer: StagingBuffer | None)
         for name, (tensor, corner) in item.shards.items():
             corner, span = tuple(map(int, corner)), None
             if ids is not None:
-                assert buffer is not None
-                values = buffer.allocate((len(ids), *tensor.shape[1:]), tensor.dtype)
-                copies.append((tensor, ids - corner[0] if corner[0] else ids, values))
+                values = gather.copy(tensor, ids - corner[0] if corner[0] else ids)
                 offset = (0, *corner[1:])
                 span = None if item.replicated else (corner[0], corner[0] + len(tensor) - 1)
             else:
-                values = tensor[item.start : item.stop] if corner else tensor
+                values = gather.view(tensor, item.start, item.stop)
+                values = gather.copy(values, None) if copies else values
                 offset = corner and (corner[0] + item.start, *corner[1:])
-                if buffer is not None:
-                    source, values = values, buffer.allocate(values.shape, values.dtype)
-                    copies.append((source, None, values))
-                else:
-                    account_for([values])
             entry = f"{name}@{index}" if name in entries else None
             chunks.append(ChunkMetadata(name, offset, tuple(values.shape), ids_entry, entry, span))
             entries[chunks[-1].key] = values
-    # An accelerator's copies must stay on this thread's stream.
-    nbytes = total_bytes(items) if all(source.is_cpu for source, *_ in copies) else 0
-    in_parallel(lambda copy: _copy(*copy), copies, threads_to_copy(nbytes))
     return WriteRequest(label, entries, tuple(chunks))
 
 
@@ -159,40 +158,6 @@ def gather_records(
     assert entry.records is not None
     snapshot = entry.records.snapshot(None if ids is None else torch.from_numpy(ids))
     return _record_files(label, name, entry, snapshot)
-
-
-def stage_state(state: Mapping[str, Any], common: Mapping[str, TensorEntry]) -> WriteRequest:
-    """One rank's state, with a copy of each tensor that is not among the `common` ones."""
-    names = {id(entry.handle): name for name, entry in common.items()}
-    entries: dict[str, torch.Tensor] = {}
-    seen = []  # Kept alive, or a temporary's id could come round again.
-
-    def keep(tensor: torch.Tensor) -> str:
-        if id(tensor) not in names:
-            checked_spec(*Spec.of(tensor))
-            seen.append(tensor)
-            names[id(tensor)] = name = f"own/{len(entries)}"
-            entries[name] = tensor.detach().to("cpu", copy=True)
-        return names[id(tensor)]
-
-    encoded = {part: tagged.encode(value, keep, part, names) for part, value in state.items()}
-    text = bytearray(json.dumps(encoded, separators=(",", ":")).encode())
-    if len(text) > CONFIG.state_bytes:
-        raise CheckpointError(
-            f"the state that is not tensors has {len(text):,} bytes, and the limit is "
-            f"{CONFIG.state_bytes:,}. Keep long lists as tensors or numpy arrays."
-        )
-    entries[STATE_ENTRY] = torch.frombuffer(text, dtype=torch.uint8)
-    return WriteRequest("state", entries, is_state=True)
-
-
-def _copy(source: torch.Tensor, ids: torch.Tensor | None, target: torch.Tensor) -> None:
-    if ids is None:
-        target.copy_(source)
-    elif source.is_cpu:
-        torch.index_select(source, 0, ids, out=target)
-    else:
-        target.copy_(source.index_select(0, ids.to(source.device)))
 
 
 def _record_files(

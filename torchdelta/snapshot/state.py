@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,8 +33,7 @@ from torchdelta.writes import account_for
 OPTIMIZER, RECORDS = "optimizer", "records"
 
 
-@dataclass(frozen=True)
-class TensorEntry:
+class TensorEntry(NamedTuple):
     """A tensor that the ranks have in common. `handle` stands for it in the state dicts.
 
     Each rank has the whole of a `replicated` one, and `shards` of any other, which are `spare` if
@@ -53,16 +51,16 @@ class TensorEntry:
     records: RecordTable | None = None
     constant: bool = False
 
-    def __post_init__(self) -> None:
-        if self.tables and not self.records:
-            account_for([self.handle, *(shard.tensor for shard in self.shards)])
-
     @classmethod
     def of(cls, tensor: torch.Tensor, tables: Mapping[str, RowTable]) -> TensorEntry:
         if is_distributed(tensor):
             return cls(*placement_of(tensor), tensor)
         place = next(iter(tables.values())).layout.place if tables else placement_of
-        return cls(*place(tensor), tensor.detach(), tuple(tables))
+        spec, shards, replicated, spare = place(tensor)
+        handle = shards[0].tensor if replicated else tensor.detach()
+        if tables:
+            account_for([handle] if replicated else [handle, *(shard.tensor for shard in shards)])
+        return cls(spec, shards, replicated, spare, handle, tuple(tables))
 
     def is_finite(self) -> bool:
         """Reads this rank's live values, as far as the first NaN or infinity."""
@@ -117,7 +115,7 @@ class FlatState:
         for table in tables.values():
             rows = table.layout.blank_rows(spec) if table.layout.span else None
             if rows is not None:
-                return replace(TensorEntry.of(rows, tables), spec=spec)
+                return TensorEntry.of(rows, tables)._replace(spec=spec)
         entry = TensorEntry.of(blank(spec), {})
         # It may become a table's moment, whose tracker must not take our views for a user's.
         account_for([entry.handle, *(shard.tensor for shard in entry.shards)])
@@ -227,7 +225,7 @@ class FlatState:
             name, value, {n: t for n, t in tables.items() if t.layout.has_rows(value)}
         )
         if is_own:
-            self.entries[name] = replace(self.entries[name], replicated=False)
+            self.entries[name] = self.entries[name]._replace(replicated=False)
         return handle
 
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:

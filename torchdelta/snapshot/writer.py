@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +13,16 @@ import msgspec
 from msgspec.structs import replace
 
 from torchdelta import interrupts
+from torchdelta.coordination.coordinator import ChannelPeers, Peers
 from torchdelta.coordination.transport import Channel
-from torchdelta.errors import CheckpointError, PeerFailedError, as_text, describe, name_ranks
+from torchdelta.errors import (
+    CheckpointError,
+    PeerFailedError,
+    RankError,
+    as_text,
+    describe,
+    name_ranks,
+)
 from torchdelta.snapshot.cleanup import Cleanup
 from torchdelta.snapshot.rebase import Rebase
 from torchdelta.snapshot.staging import Staged
@@ -45,6 +54,26 @@ class Outcome(NamedTuple):
     may_exist: bool = False  # The commit itself failed, and may have landed all the same.
     is_rebased: bool = False
     non_finite: Sequence[str] = ()
+    rows: int = 0
+    nbytes: int = 0
+
+
+Stage = Callable[[Peers], None]
+
+
+@dataclass
+class Write:
+    """A version on its way to the writer. Its plan gives it a `manifest`, with no parts yet.
+
+    `rebase` is the copy for a new base that is under way, or that this version `ends_rebase`.
+    """
+
+    step: int
+    staged: Staged
+    on_commit: Callable[[int, int, int], None]  # With the step, the rows and the bytes.
+    manifest: Manifest | None = None
+    rebase: Rebase | None = None
+    ends_rebase: bool = False
 
 
 class Writer:
@@ -61,20 +90,16 @@ class Writer:
         self._result: tuple[Outcome, BaseException | None] = Outcome(), None
 
     def submit(
-        self,
-        channel: Channel,
-        manifest: Manifest,
-        staged: Staged,
-        rebase: Rebase | None,
-        timeout: float,
-        *,
-        ends_rebase: bool = False,
+        self, channel: Channel, write: Write, timeout: float, stage: Stage | None = None
     ) -> None:
-        """Starts to write. `manifest` has this rank's tensors, and no parts yet."""
-        work = partial(self._run, channel, manifest, staged, rebase, ends_rebase, timeout)
+        """Starts to write. With `stage`, its thread first calls that to plan and stage."""
+        work = partial(
+            self._run, ChannelPeers(channel, "a commit", write.step, timeout), write, stage
+        )
         # Not a daemon: a program that ends without `wait()` still gets its last version.
-        self._thread = threading.Thread(target=work, name="torchdelta-write", daemon=False)
-        self._thread.start()
+        thread = threading.Thread(target=work, name="torchdelta-write", daemon=False)
+        thread.start()
+        self._thread = thread
 
     def wait(self, timeout: float) -> tuple[Outcome, BaseException | None] | None:
         """The outcome and any error to raise for it, or None if the write has not ended in time."""
@@ -83,60 +108,57 @@ class Writer:
         result, self._result, self._thread = self._result, (Outcome(), None), None
         return result
 
-    def _run(
-        self,
-        channel: Channel,
-        manifest: Manifest,
-        staged: Staged,
-        rebase: Rebase | None,
-        ends_rebase: bool,
-        timeout: float,
-    ) -> None:
-        group, files, cause, outcome = channel.group, list[File](), None, Outcome(may_exist=True)
+    def _run(self, peers: ChannelPeers, write: Write, stage: Stage | None) -> None:
+        group, files, cause, outcome = peers.group, list[File](), None, Outcome(may_exist=True)
         error: BaseException | None = None
         try:
             try:
-                base = rebase if ends_rebase else None
-                result = self._write(manifest, staged, group.index, base, files)
+                if stage:
+                    stage(peers._replace(topic="a plan"))
+                result = self._write(write, group.index, files)
+            except RankError:
+                raise
             except Exception as failure:
-                cause, is_abandoned = failure, staged.is_abandoned
-                result = RankResult(_sentence(failure), is_abandoned)
+                cause, result = failure, RankResult(_sentence(failure), write.staged.is_abandoned)
             finally:
-                staged.release()
-            commit = partial(self._commit, manifest, group.ranks)
-            answer = channel.exchange(
-                "a commit", result, commit, step=manifest.step, timeout=timeout
-            )
-            outcome = Outcome(*answer)
-            channel.close(quietly=True)
+                write.staged.release()
+            if write.manifest is None:  # The other ranks are still planning.
+                with suppress(RankError):
+                    peers.exchange(None, list, cause)
+                raise CheckpointError(result.trouble) from cause
+            commit = partial(self._commit, write.manifest, group.ranks)
+            outcome = Outcome(*peers.exchange(result, commit))
+            peers.channel.close(quietly=True)
             if outcome.trouble:
                 raise CheckpointError(outcome.trouble) from cause
+            write.on_commit(write.step, outcome.rows, outcome.nbytes)
         except PeerFailedError as failure:
             error = failure
         except BaseException as failure:
             error = CheckpointError(
-                f"step {manifest.step:,} was not written to {self._log}: {failure} "
+                f"step {write.step:,} was not written to {self._log}: {failure} "
                 "Its rows stay dirty, so the next version will have them."
             )
             error.__cause__ = failure.__cause__ or failure
-        channel.close()
-        self._result = outcome, error
-        if rebase and not ends_rebase:
-            rebase.after_write(manifest, None if error else files)
-        if group.is_leader and not error:
-            committed = replace(manifest, non_finite=frozenset(outcome.non_finite))
-            copying = rebase.start if rebase and not ends_rebase else None
-            self.cleanup.after(committed, copying, timeout / 2)
+        peers.channel.close()
+        self._result, copying = (outcome, error), None if write.ends_rebase else write.rebase
+        if write.manifest and copying:
+            copying.after_write(write.manifest, None if error else files)
+        if write.manifest and group.is_leader and not error:
+            committed = replace(write.manifest, non_finite=frozenset(outcome.non_finite))
+            self.cleanup.after(committed, copying.start if copying else None, peers.timeout / 2)
 
-    def _write(
-        self, manifest: Manifest, staged: Staged, rank: int, base: Rebase | None, files: list[File]
-    ) -> RankResult:
+    def _write(self, write: Write, rank: int, files: list[File]) -> RankResult:
+        manifest, staged = write.manifest, write.staged
+        assert manifest is not None
         non_finite = set(manifest.non_finite or ())
+        staged.gather.run()
         while (request := staged.next()) is not None:
-            write = partial(request.write, self._log, manifest, rank, only_finite=self._only_finite)
-            jobs = [write, set if self._only_finite else request.non_finite]
+            store = partial(request.write, self._log, manifest, rank, only_finite=self._only_finite)
+            jobs = [store, set if self._only_finite else request.non_finite]
             # Training waits for a base. Behind a delta it goes on, and needs its core.
-            threads = 1 if manifest.parent else threads_to_copy(request.nbytes)
+            is_awaited = not (manifest.parent or write.ends_rebase)
+            threads = threads_to_copy(request.nbytes) if is_awaited else 1
             file, found = in_parallel(lambda job: job(), jobs, threads)
             files.append(file)
             non_finite |= found
@@ -144,7 +166,7 @@ class Writer:
             raise CheckpointError("training went on while the tables were still being written.")
         staged.release()
         part = self._log.write_part(manifest, manifest.id, rank, "manifest", files)
-        based = base.write_base(manifest) if base else None
+        based = write.rebase.write_base(manifest) if write.rebase and write.ends_rebase else None
         return result_of(manifest, (part, files), based, non_finite)
 
     def _commit(self, manifest: Manifest, ranks: Sequence[int], reports: list[Any]) -> Outcome:
@@ -161,8 +183,10 @@ class Writer:
             if root.parent and not self._log.has(root.parent[0]):
                 failure = Outcome(is_orphan=True)
                 raise CheckpointError("the version that it builds on was deleted.")
+            if not (root.parent or root.base_parts) and len(root.whole) < len(root.tensors):
+                raise CheckpointError("the copy of the tables that it builds on is incomplete.")
             failure = Outcome(may_exist=True)
-            self._log.commit(root)
+            root = replace(root, root_bytes=self._log.commit(root))
         except Exception as error:
             # A request to a remote store may yet land. There, the next commit clears up.
             if self._log.directory.is_local:
@@ -170,7 +194,10 @@ class Writer:
                     self._discard_unless_committed(*manifest.key)
             return failure._replace(trouble=_sentence(error))
         return Outcome(
-            is_rebased=root.base_parts is not None, non_finite=list(root.non_finite or ())
+            is_rebased=root.base_parts is not None,
+            non_finite=list(root.non_finite or ()),
+            rows=sum(root.rows_by_table().values()),
+            nbytes=root.nbytes,
         )
 
     def _check_shared(self, results: dict[int, RankResult]) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from torchdelta._compat import tensors_on
+
 _ALIGNMENT = 64
 _HEADROOM = 1.25
 
@@ -16,7 +18,9 @@ class StagingBuffer:
         self._buffer, self._used = _new_buffer(_ALIGNMENT), 0
 
     def reset(self, nbytes: int, tensors: int) -> None:
-        """Makes room for so many bytes in so many tensors. Earlier ones must be out of use."""
+        """Makes room for so many bytes in so many tensors. Any still in use keep their memory."""
+        if tensors_on(self._buffer.untyped_storage()) > 1:
+            self._buffer = _new_buffer(_ALIGNMENT)
         self._grow(nbytes + _ALIGNMENT * tensors)
         self._used = 0
 

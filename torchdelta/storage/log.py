@@ -217,6 +217,10 @@ class VersionLog:
         note = _Note(FORMAT, token, newest or 0, head)
         self.directory.commit(_WRITER, msgspec.json.encode(note), replace=True)
 
+    def is_taken(self) -> bool:
+        """Whether any writer has ever taken it over."""
+        return self.directory.exists(_WRITER)
+
     def last_takeover(self) -> tuple[int, int | None]:
         """The newest version when the writer took over, and the one that it went on from."""
         note = self._note(_WRITER)
@@ -226,19 +230,25 @@ class VersionLog:
         """Raises CheckpointError unless the holder of that fencing token is still the writer."""
         if self._note(_WRITER).writer == token:
             return
-        if not self.directory.exists(_WRITER):
+        if not self.is_taken():
             raise CheckpointError(f"{self} was emptied or moved while this run was writing to it.")
         raise self._displaced()
 
-    def commit(self, manifest: Manifest) -> None:
-        """Makes a version visible, for good. Every file that it names must be durable already."""
+    def commit(self, manifest: Manifest) -> int:
+        """Makes a version visible, for good, and returns the size of its root.
+
+        Every file that it names must be durable already.
+        """
         try:
-            self.directory.commit(manifest_name(manifest.number), _readable(encode(manifest)))
+            self.directory.commit(
+                manifest_name(manifest.number), root := _readable(encode(manifest))
+            )
         except FileExistsError:
             raise self._displaced() from None
         with suppress(Exception):  # Readers do without it.
             note = msgspec.json.encode(_Note(FORMAT, number=manifest.number, id=manifest.id))
             self.directory.commit(_LATEST, note, replace=True, durable=False)
+        return len(root)
 
     def record_compaction(self, manifest: Manifest, base: Part) -> None:
         content = encode(Compaction(FORMAT, manifest.id, (base,)))

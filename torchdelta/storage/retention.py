@@ -108,7 +108,7 @@ class Retention:
         for number in reversed(committed):
             copies = [path for path in listed[number] if has_label(path, COPY)]
             if copies and number > taken_over_at:
-                later = (self._paths_of(other) for other in committed if other > number)
+                later = (self._paths_of(other) for other in committed if other >= number)
                 is_named = any(not paths.isdisjoint(copies) for paths in later)
                 return None if is_named or not any(map(self._is_recent, copies)) else number
         return None

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,7 +67,7 @@ class PlannedState(FlatState):
             if isinstance(table, CollisionTable)
         }
         for name, text in plan_record(self.model, self.tables).items():
-            self.entries[name] = replace(TensorEntry.of(text, {}), constant=True)
+            self.entries[name] = TensorEntry.of(text, {})._replace(constant=True)
 
     def _store_apart(self, key: str, kind: str, group: Mapping[str, Any], state: Any) -> bool:
         table = self.planned.get(key)

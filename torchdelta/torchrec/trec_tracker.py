@@ -15,6 +15,7 @@ from torchdelta.tables.base import RowTable, SlotTable, Table
 from torchdelta.torchrec.kernels import rows_hit
 from torchdelta.torchrec.tables import ShardedTable
 from torchdelta.tracking.delta_tracker import DeltaTracker
+from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.row_tracker import RowTracker
 from torchdelta.tracking.table_tracker import TableTracker
@@ -26,7 +27,7 @@ class TrecTracker(DeltaTracker):
     A sharded table of which it would miss rows is written whole, with a warning.
 
     Args:
-        tracker: The ModelDeltaTrackerTrec that trackers `model`.
+        tracker: The ModelDeltaTrackerTrec that tracks `model`.
         model: The DistributedModelParallel.
         optimizer: As for DeltaTracker, like `consumers` and `audit`.
     """
@@ -96,11 +97,11 @@ class _ReportedTracker(RowTracker):
             self.mark_all(f"TorchRec's tracker {reason}. Use `td.DeltaTracker` for small deltas.")
         super().notice_outside_writes()
 
-    def take(self, consumer: str) -> Ints | None:
-        ids = super().take(consumer)
+    def take(self, consumer: str) -> Taken | None:
+        taken = super().take(consumer)
         if self.latest is not None:  # Their backward may be still to come.
-            self.dirty.roll_back(consumer, self.latest)
-        return ids
+            self.dirty.mark(self.latest, consumer)
+        return taken
 
     def _on_change(self, rows: Ints) -> None:
         """TorchRec's tracker names the rows."""

@@ -34,7 +34,7 @@ class Audit:
         changed = [np.setxor1d(old_ids, ids, True)]
         for key in now.keys() & earlier.keys():
             changed.append(both[differing_rows(now[key][places], earlier[key][old_places])])
-        missed = np.setdiff1d(sorted_unique(changed), marked, assume_unique=True)
+        missed = np.setdiff1d(sorted_unique(changed), marked(), assume_unique=True)
         if len(missed):
             self._tracker.declare(missed)  # A caller that goes on loses nothing.
             raise TrackingError(

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from torchdelta.tracking.dirty import Taken
 
 HOOK_CONSUMERS = "torchdelta/"
 """The prefix of the consumers that hooks register. They need ids only, in any mode."""
@@ -29,6 +31,24 @@ class UniqueRows(NamedTuple):
     states: torch.Tensor | None = None
 
 
+class LazyIds(Mapping[str, torch.Tensor | None]):
+    """Each table's ids, which are sorted only when they are asked for, and so not at a boundary."""
+
+    def __init__(self, taken: dict[str, Taken | None]) -> None:
+        self.taken, self._sorted = taken, dict[str, torch.Tensor]()
+
+    def __getitem__(self, table: str) -> torch.Tensor | None:
+        if table not in self._sorted and (taken := self.taken[table]):
+            self._sorted[table] = torch.from_numpy(taken())
+        return self._sorted.get(table)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.taken)
+
+    def __len__(self) -> int:
+        return len(self.taken)
+
+
 @dataclass(frozen=True)
 class Delta:
     """The rows taken from one consumer. For each table: sorted int64 ids, or None for all rows.
@@ -38,9 +58,14 @@ class Delta:
     """
 
     consumer: str
-    ids: dict[str, torch.Tensor | None]
+    ids: Mapping[str, torch.Tensor | None]
     states: dict[str, torch.Tensor] = field(default_factory=dict)
     compared: frozenset[str] = frozenset()
+
+    def known_tables(self) -> set[str]:
+        """Those that have ids."""
+        ids = self.ids.taken if isinstance(self.ids, LazyIds) else self.ids
+        return {table for table, rows in ids.items() if rows is not None}
 
 
 class ModelDeltaTracker(ABC):

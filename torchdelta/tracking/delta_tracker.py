@@ -21,6 +21,7 @@ from torchdelta.tracking.audit import Audit
 from torchdelta.tracking.base import (
     HOOK_CONSUMERS,
     Delta,
+    LazyIds,
     ModelDeltaTracker,
     TrackingMode,
     UniqueRows,
@@ -112,7 +113,7 @@ class DeltaTracker(ModelDeltaTracker):
     def restored(self) -> None:
         self._follow_tables()
         for tracked in self._trackers.values():
-            tracked.declare_edited(None)
+            tracked.restored()
 
     def register(self, consumer: str) -> None:
         if consumer in self._consumers:
@@ -174,11 +175,9 @@ class DeltaTracker(ModelDeltaTracker):
         compared = frozenset(
             name for name, tracked in self._trackers.items() if tracked.keeps_hashes
         )
-        delta = Delta(consumer, {}, self._first_values(consumer), compared)
-        for name, tracked in self._trackers.items():
-            ids = tracked.take(consumer)
-            delta.ids[name] = None if ids is None else torch.from_numpy(ids)
-        return delta
+        states = self._first_values(consumer)
+        taken = {name: tracked.take(consumer) for name, tracked in self._trackers.items()}
+        return Delta(consumer, LazyIds(taken), states, compared)
 
     def _register(self, tracked: TableTracker, consumer: str) -> None:
         keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)

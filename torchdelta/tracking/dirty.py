@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,22 @@ from torchdelta.arrays import Ints, without_repeats
 
 # Of the rows. Past it, sorting the ids costs more than scanning a map. Numpy 2 sorts with SIMD.
 _SORTED_SHARE = 1 / 16 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 1 / 128
-_LISTED_BYTES_A_ROW = 0.25
+_LISTED_BYTES_A_ROW, _LEAST_LISTED_BYTES = 0.25, 8 << 10
 _ENTRY_OVERHEAD = 64
 _REMEMBERED_BYTES = 1 << 20
 
+Taken = Callable[[], Ints]
+"""Gives the sorted ids of a dirty set that was swapped out. Any thread may call it, at any time."""
 
-@dataclass
+
 class _DirtySet:
     """What one consumer has not seen: the ids `listed` and, if `is_mapped`, those with its bit."""
 
-    plane: NDArray[np.uint8]
-    bit: np.uint8
-    listed: list[bytes] = field(default_factory=list)
-    listed_bytes: int = 0
-    last: bytes = b""
-    is_mapped: bool = False
-    everything: bool = False
+    def __init__(self, plane: NDArray[np.uint8], bit: np.uint8) -> None:
+        self.plane, self.bit = plane, bit
+        self.listed: list[bytes] = []
+        self.listed_bytes, self.last = 0, b""
+        self.is_mapped = self.everything = False
 
 
 class DirtyRows:
@@ -39,6 +40,7 @@ class DirtyRows:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self._id_type = np.uint32 if rows <= 1 << 32 else np.int64  # Which sorts twice as fast.
+        self._most_listed = max(_LEAST_LISTED_BYTES, int(rows * _LISTED_BYTES_A_ROW))
         self._sets: dict[str, _DirtySet] = {}
         self._free_bits: list[tuple[NDArray[np.uint8], np.uint8]] = []
 
@@ -61,58 +63,51 @@ class DirtyRows:
             resized.register(consumer)
         return resized
 
-    def mark(self, ids: Ints | None) -> None:
-        """Marks rows, or all for None, for every consumer."""
-        marked = self._packed(ids)
-        for dirty in self._sets.values():
-            self._add(dirty, marked)
-
-    def roll_back(self, consumer: str, ids: Ints | None) -> None:
-        self._add(self._sets[consumer], self._packed(ids))
+    def mark(self, ids: Ints | None, consumer: str | None = None) -> None:
+        """Marks rows, or all for None, for one consumer or else for every one."""
+        # As bytes, which compare fast, and which the caller cannot change.
+        packed = None if ids is None else ids.astype(self._id_type).tobytes()
+        for dirty in self._sets.values() if consumer is None else [self._sets[consumer]]:
+            if packed is None:
+                dirty.everything, dirty.listed = True, []
+            # A gradient mostly has the very ids that the stage has just shown.
+            elif packed and not dirty.everything and packed != dirty.last:
+                dirty.listed.append(packed)
+                dirty.listed_bytes += len(packed) + _ENTRY_OVERHEAD
+                if dirty.listed_bytes > self._most_listed:
+                    self._move_to_map(dirty)
+                dirty.last = packed if len(packed) <= _REMEMBERED_BYTES else b""
 
     def read(self, consumer: str) -> Ints | None:
         """The consumer's dirty ids, sorted, or None for all rows."""
         dirty = self._sets[consumer]
-        if dirty.everything:
-            return None
-        ids = self._listed(dirty)
-        if dirty.is_mapped:
-            marked = (dirty.plane & dirty.bit) != 0
-        elif len(ids) > self.rows * _SORTED_SHARE:
-            marked = np.zeros(self.rows, np.bool_)
-        else:
+        mapped = dirty.plane & dirty.bit if dirty.is_mapped else None
+        return None if dirty.everything else self._sorted(dirty.listed, mapped)
+
+    def take(self, consumer: str) -> Taken | None:
+        """Swaps the consumer's dirty set for an empty one. None stands for all rows."""
+        dirty = self._sets[consumer]
+        self._sets[consumer] = _DirtySet(dirty.plane, dirty.bit)
+        mapped = dirty.plane & dirty.bit if dirty.is_mapped else None
+        if mapped is not None:
+            dirty.plane ^= mapped
+        return None if dirty.everything else partial(self._sorted, dirty.listed, mapped)
+
+    def _sorted(self, listed: list[bytes], mapped: NDArray[np.uint8] | None) -> Ints:
+        ids = self._joined(listed)
+        if mapped is None and len(ids) <= self.rows * _SORTED_SHARE:
             return without_repeats(ids)
+        marked = np.zeros(self.rows, np.bool_) if mapped is None else mapped != 0
         marked[ids.astype(np.intp)] = True
         return _places(marked)
 
-    def take(self, consumer: str) -> Ints | None:
-        ids, dirty = self.read(consumer), self._sets[consumer]
-        if dirty.is_mapped:
-            dirty.plane &= ~dirty.bit
-        self._sets[consumer] = _DirtySet(dirty.plane, dirty.bit)
-        return ids
-
-    def _packed(self, ids: Ints | None) -> bytes | None:
-        """As bytes, which compare fast, and which the caller cannot change."""
-        return None if ids is None else ids.astype(self._id_type).tobytes()
-
-    def _add(self, dirty: _DirtySet, ids: bytes | None) -> None:
-        if ids is None:
-            dirty.everything, dirty.listed = True, []
-        # A batch's ids mostly come three times: from the stage, the lookup and the gradient.
-        elif ids and not dirty.everything and ids != dirty.last:
-            dirty.listed.append(ids)
-            dirty.listed_bytes += len(ids) + _ENTRY_OVERHEAD
-            if dirty.listed_bytes > self.rows * _LISTED_BYTES_A_ROW:
-                self._move_to_map(dirty)
-            dirty.last = ids if len(ids) <= _REMEMBERED_BYTES else b""
-
-    def _listed(self, dirty: _DirtySet) -> NDArray[Any]:
-        return np.frombuffer(bytearray().join(dirty.listed), self._id_type)
+    def _joined(self, listed: list[bytes]) -> NDArray[Any]:
+        return np.frombuffer(bytearray().join(listed), self._id_type)
 
     def _move_to_map(self, dirty: _DirtySet) -> None:
-        dirty.plane[self._listed(dirty).astype(np.intp)] |= dirty.bit
-        dirty.listed, dirty.listed_bytes, dirty.is_mapped = [], 0, True
+        dirty.is_mapped = True
+        dirty.plane[self._joined(dirty.listed).astype(np.intp)] |= dirty.bit
+        dirty.listed, dirty.listed_bytes = [], 0
 
 
 def _places(marked: NDArray[np.bool_]) -> Ints:

@@ -42,6 +42,15 @@ class OutsideWrites:
     def keeps_hashes(self) -> bool:
         return self._hashes is not None
 
+    @property
+    def detectors(self) -> Iterable[WriteDetector]:
+        return self._counters.keys()
+
+    @property
+    def is_unedited(self) -> bool:
+        """Whether `find` would have nothing to do."""
+        return not (self._is_in_doubt or self._needs_hashes or self._hashes or self._is_exposed())
+
     def check(self, tensors: Tensors) -> None:
         earlier = self._tensor_versions
         if self._read_versions(tensors) != earlier:
@@ -92,33 +101,34 @@ class OutsideWrites:
 
         `rows` has the tensors by row. Without `compares`, as when every row moves, hashes end.
         """
-        is_exposed = not all(
-            version.detector.is_armed for version in self._tensor_versions.values()
-        )
         if compares and self._hashes and self._hashes.fits(rows):
             if self._is_in_doubt:
                 mark(self._hashes.update(rows, None))
             marked = dirty.take(_UNHASHED)
             if not self._is_in_doubt:
-                self._hashes.update(rows, marked)
+                self._hashes.update(rows, marked() if marked else None)
         else:
             if self._is_in_doubt:
                 mark(None)
-            wants_hashes = compares and (self.keeps_hashes or self._needs_hashes or is_exposed)
+            wants_hashes = self.keeps_hashes or self._needs_hashes or self._is_exposed()
             if self._hashes:
                 dirty.unregister(_UNHASHED)
             self._hashes = None  # So that the old ones are freed first.
-            if wants_hashes:
+            if compares and wants_hashes:
                 self._hashes = RowHashes(rows)
                 dirty.register(_UNHASHED)
         self._is_in_doubt = self._needs_hashes = False
 
     def _read_versions(self, tensors: Tensors) -> dict[Any, TensorVersion]:
-        self._tensor_versions = {key: TensorVersion.of(each) for key, each in tensors.items()}
-        self._counters = {
-            self._tensor_versions[key].detector: _version(each) for key, each in tensors.items()
-        }
-        return self._tensor_versions
+        versions, counters = {}, {}
+        for key, tensor in tensors.items():
+            versions[key] = version = TensorVersion.of(tensor)
+            counters[version.detector] = _version(tensor)
+        self._tensor_versions, self._counters = versions, counters
+        return versions
+
+    def _is_exposed(self) -> bool:
+        return not all(detector.is_armed for detector in self._counters)
 
 
 def _memory(versions: dict[Any, TensorVersion]) -> dict[Any, Any]:

@@ -11,6 +11,7 @@ import torch
 from torchdelta.arrays import Ints, no_ints, sorted_unique
 from torchdelta.tables.base import RecordTable
 from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.table_tracker import TableTracker
 
 _LEAST_MERGE = 1 << 14
@@ -86,11 +87,11 @@ class RecordTracker(TableTracker):
         self.read(consumer)
         return dirty.values[0].clone() if dirty.values else self._embeddings(no_ints())
 
-    def take(self, consumer: str) -> Ints | None:
+    def take(self, consumer: str) -> Taken | None:
         dirty = self._sets[consumer]
         self._sets[consumer] = _DirtySet(None if dirty.values is None else [])
         # With first values, the ids must be listed to go with them.
-        return None if dirty.everything and dirty.values is None else dirty.merge()
+        return None if dirty.everything and dirty.values is None else dirty.merge
 
     def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         dirty = self._sets[consumer]

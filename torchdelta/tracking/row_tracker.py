@@ -18,7 +18,8 @@ from torchdelta.arrays import Ints, all_below
 from torchdelta.tables.base import RowTable, SlotTable
 from torchdelta.tables.optimizers import state_of
 from torchdelta.tables.torch_nn import TorchTable, lookup_writes
-from torchdelta.tracking.dirty import DirtyRows
+from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.dirty import DirtyRows, Taken
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
 from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
@@ -28,12 +29,15 @@ from torchdelta.writes import WriteDetector
 
 logger = logging.getLogger("torchdelta")
 
+_MOST_LOOKUPS = 16  # That wait for a step.
+
 
 class RowTracker(TableTracker):
-    """Marks a table's rows from its lookups and its gradients, and from what `outside` finds.
+    """Marks a table's rows from its gradients, and from what `outside` finds.
 
     Under DDP a gradient holds every rank's rows by the time of the step, and a row marked then is
-    marked with its update, however early it was looked up.
+    marked with its update, however early it was looked up. So a lookup's ids are only kept at hand,
+    for anyone who reads the dirty rows before that step.
     """
 
     table: RowTable
@@ -51,7 +55,8 @@ class RowTracker(TableTracker):
         self._state_size: int | None = None  # Of its optimizer's state, before the last step.
         self._moves_all_over = self._warned = False
         self._looked_up: NDArray[np.bool_] | None = None
-        self._used_elsewhere = False
+        self._lookups: list[torch.Tensor] = []
+        self._used_elsewhere = self._had_dense_gradient = False
         self._trainer = threading.main_thread()
         self._gradient_hook = self._handles.enter_context(ExitStack())
         self._has_gradient_hook = False
@@ -95,6 +100,13 @@ class RowTracker(TableTracker):
         self._refresh()
         (self.outside.excuse_all if ids is None else self.outside.excuse_rows)(self.tensors())
         self.declare(ids)
+        for detector in self.outside.detectors:  # Native code leaves the flag standing.
+            detector.is_edited_early |= detector.is_at_boundary
+
+    def restored(self) -> None:
+        super().restored()
+        for detector in self.outside.detectors:
+            detector.is_edited_early = detector.is_at_boundary = False
 
     def stray(self, ids: Ints) -> str | None:
         span = self.table.layout.span
@@ -113,15 +125,18 @@ class RowTracker(TableTracker):
         kept = self._first_values.get(consumer)
         return None if kept is None else kept.read(self.table.layout.by_row(self.table.weight))
 
-    def take(self, consumer: str) -> Ints | None:
+    def take(self, consumer: str) -> Taken | None:
         if consumer in self._first_values:
             self._first_values[consumer].clear()
-        ids, self.outside.is_in_use = self.dirty.take(consumer), True
-        return ids + self.offset if ids is not None and self.offset else ids
+        elif consumer.startswith(HOOK_CONSUMERS):
+            for detector in self.outside.detectors:
+                detector.is_at_boundary = True
+        taken, offset, self.outside.is_in_use = self.dirty.take(consumer), self.offset, True
+        return (lambda: taken() + offset) if taken and offset else taken
 
     def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         ids = None if ids is None else ids - self.offset
-        self.dirty.roll_back(consumer, ids)
+        self.dirty.mark(ids, consumer)
         if values is not None:
             self._first_values[consumer].roll_back(ids, values)
 
@@ -161,8 +176,12 @@ class RowTracker(TableTracker):
     def notice_outside_writes(self) -> None:
         self._refresh()
         self._check_tensors()
+        if self._lookups:
+            self._mark_lookups()
         if self.table.layout.rows != self.dirty.rows:
             self.mark(None)  # Which makes a map of the new size.
+        if self.outside.is_unedited:
+            return
         rows = {key: self.table.layout.by_row(tensor) for key, tensor in self.tensors().items()}
         self.outside.find(rows, self.dirty, self.mark, compares=not self._moves_all_over)
 
@@ -175,11 +194,13 @@ class RowTracker(TableTracker):
         if self._state_size is None:
             WriteDetector.of(weight).learn_holders(weight)
         self._state_size = len(state)
-        reason = self._why_whole(optimizer, group)
+        gradient, self._lookups = weight.grad, []
+        reason = self._why_whole(optimizer, group, gradient)
         self._moves_all_over = reason is not None
         if reason:
             self.mark_all(reason)
-        elif (gradient := weight.grad) is not None:
+        elif gradient is not None:
+            self._had_dense_gradient = not gradient.is_sparse
             self.mark(rows_with_gradient(self.table.layout.by_row(gradient)))
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -210,8 +231,10 @@ class RowTracker(TableTracker):
             self._has_gradient_hook = False
         self.outside.check(self.tensors())
 
-    def _why_whole(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
-        if not any(optimizer is given for given in self._optimizers):
+    def _why_whole(
+        self, optimizer: Optimizer, group: dict[str, Any], gradient: torch.Tensor | None
+    ) -> str | None:
+        if optimizer not in self._optimizers:
             return (
                 f"the tracker was not given its optimizer, a {type(optimizer).__name__}. "
                 "Pass it as `optimizer`."
@@ -221,7 +244,7 @@ class RowTracker(TableTracker):
                 "its weight is used outside its lookup, as in a tied output layer or a penalty in "
                 "the loss. To keep deltas small, use only the rows that the table returns."
             )
-        return why_every_row_moves(optimizer, group, self.table.weight.grad)
+        return why_every_row_moves(optimizer, group, gradient)
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table, weight = self.table, self.table.weight
@@ -235,15 +258,33 @@ class RowTracker(TableTracker):
             return
         if trains and (thread := threading.current_thread()) is not self._trainer:
             self._change_trainer(thread)
-        found = table.looked_up(args, kwargs)
-        ids = None if found is None else _readable(found)
-        if ids is None or not all_below(ids, table.layout.rows):  # The lookup will refuse bad ids.
+        if (found := table.looked_up(args, kwargs)) is None:
+            return
+        if table.module.sparse and not (writes or self._first_values or self._had_dense_gradient):
+            self._lookups.append(found)
+            if len(self._lookups) > _MOST_LOOKUPS:
+                self._mark_lookups()
+            return
+        if (ids := self._rows_in(found)) is None:
             return
         if writes and not self._shared and self._encloses_lookup():
             self.outside.before_update([weight])
         self.mark(ids)
         if trains and not self._shared:
             self._expect_gradient(weight, ids)
+
+    def _mark_lookups(self) -> None:
+        lookups, self._lookups = self._lookups, []
+        for ids in map(self._rows_in, lookups):
+            if ids is not None:
+                self.mark(ids)
+
+    def _rows_in(self, lookup: torch.Tensor) -> Ints | None:
+        try:
+            ids = lookup.detach().cpu().numpy().astype(np.int64, copy=False).ravel()
+        except (RuntimeError, TypeError):
+            return None  # Under vmap, or while exporting, a tensor has no values.
+        return ids if all_below(ids, self.table.layout.rows) else None  # The lookup refuses these.
 
     def _change_trainer(self, thread: threading.Thread) -> None:
         """Threads that train side by side may also update by hand, which nothing announces."""
@@ -283,10 +324,3 @@ class RowTracker(TableTracker):
 
 def _is_ours(hook: object) -> bool:
     return isinstance(hook, WeakHook)
-
-
-def _readable(ids: torch.Tensor) -> Ints | None:
-    try:
-        return ids.detach().cpu().numpy().astype(np.int64, copy=False).ravel()
-    except (RuntimeError, TypeError):
-        return None  # Under vmap, or while exporting, a tensor has no values.

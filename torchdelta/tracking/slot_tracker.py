@@ -10,6 +10,7 @@ import torch
 from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.tables.base import SlotTable
 from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.row_tracker import RowTracker
 
 
@@ -74,13 +75,13 @@ class SlotTracker(RowTracker):
         values[wanted] = by_slot[places[found]]
         return values
 
-    def take(self, consumer: str) -> Ints | None:
-        ids = super().take(consumer)
+    def take(self, consumer: str) -> Taken | None:
+        taken = super().take(consumer)
         if store := self._stores.get(consumer):
-            rows = np.arange(self.dirty.rows) if ids is None else ids - self.offset
+            rows = np.arange(self.dirty.rows) if taken is None else taken() - self.offset
             store.taken = rows, store.owners[rows], store.held[rows]
             store.known[rows] = store.held[rows] = False
-        return ids
+        return taken
 
     def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         super().roll_back(consumer, ids, values)

@@ -11,6 +11,7 @@ import torch
 
 from torchdelta.arrays import Ints
 from torchdelta.tables.base import Table
+from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.listeners import WeakHook
 
 
@@ -43,6 +44,10 @@ class TableTracker(ABC):
         """As `declare`, and takes them for all that was edited since the table's last update."""
         self.declare(ids)
 
+    def restored(self) -> None:
+        """Learns that a restore has overwritten every row."""
+        self.declare_edited(None)
+
     def stray(self, ids: Ints) -> str | None:
         """What is wrong with the first id that is no row's, if there is one."""
         return None
@@ -60,8 +65,8 @@ class TableTracker(ABC):
         """One for each row of `read`, if the consumer keeps them."""
 
     @abstractmethod
-    def take(self, consumer: str) -> Ints | None:
-        """As `read`, but None for all rows, and it clears them."""
+    def take(self, consumer: str) -> Taken | None:
+        """Swaps the dirty rows out. None stands for all."""
 
     @abstractmethod
     def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None: ...

@@ -6,16 +6,14 @@ import gc
 import json
 import multiprocessing
 import os
+import random
 import re
-import signal
 import statistics
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -67,40 +65,25 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any) -> list[Any]:
         return [rank.result() for rank in ranks]
 
 
-Blocks = Callable[[], Iterator[dict[str, float]]]
-"""Does a block of work for each dict of figures that it yields."""
+def alternating(rounds: int, *works: Callable[[], Any]) -> list[np.ndarray]:
+    """What each returns, from turns in a shuffled order, since a machine's speed drifts."""
+    found, order = [list[Any]() for _ in works], random.Random(0)
+    for _ in range(rounds):
+        for index in order.sample(range(len(works)), len(works)):
+            found[index].append(works[index]())
+    return list(map(np.array, found))
 
 
-def in_turns(workers: Mapping[str, Blocks], rounds: int) -> dict[str, dict[str, list[float]]]:
-    """Each worker's figures by name, from blocks that take turns, since a machine's speed drifts.
+def thread_seconds(work: Callable[..., object], *args: object) -> np.ndarray:
+    """By the clock, and the parts of that in which this thread ran, and waited for a core."""
 
-    Each has a process that is stopped between its turns, so that what it leaves running in the
-    background costs its own blocks, and not the others'.
-    """
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, {}
-    found: dict[str, Any] = {name: defaultdict(list) for name in workers}
-    try:
-        for name, blocks in workers.items():
-            pipes[name], theirs = context.Pipe()
-            processes[name] = context.Process(target=_take_turns, args=(blocks, theirs))
-            processes[name].start()
-            theirs.close()
-        for name in list(workers) * rounds:
-            os.kill(processes[name].pid, signal.SIGCONT)
-            pipes[name].send(None)
-            for figure, value in pipes[name].recv().items():
-                found[name][figure].append(value)
-            os.kill(processes[name].pid, signal.SIGSTOP)
-    finally:
-        for process in processes.values():
-            process.kill()
-            process.join()
-    return found
+    def now() -> np.ndarray:
+        queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        return np.array([time.perf_counter(), time.thread_time(), queued])
 
-
-def alternating(rounds: int, *works: Callable[[], float]) -> list[list[float]]:
-    """What each returns, when they take turns in this process."""
-    return list(map(list, zip(*([work() for work in works] for _ in range(rounds)), strict=True)))
+    began = now()
+    work(*args)
+    return now() - began
 
 
 class Results:
@@ -146,13 +129,6 @@ def as_ratio(ratio: float) -> str:
 
 def verdict(row: dict[str, Any]) -> str:
     return "" if row["at_most"] is None else "met" if row["ratio"] <= row["at_most"] else "MISSED"
-
-
-def _take_turns(blocks: Blocks, pipe: Connection) -> None:
-    running = blocks()
-    while True:
-        pipe.recv()
-        pipe.send(next(running))
 
 
 def _figure(file: str, name: str) -> int:

@@ -6,79 +6,110 @@ python benchmarks/saving.py [--checkpoints 200] [steady] [first] [peers]
 from __future__ import annotations
 
 import argparse
-import itertools
 import tempfile
-import time
+import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch.distributed.checkpoint as dcp
-from measuring import Results, extra_memory, in_turns, seconds
+from measuring import Results, alternating, extra_memory, in_a_new_process, seconds, thread_seconds
 from training import Trainer, save_with_fsync
 from workload import EVERY, Workload
 
 import torchdelta as td
-
-Figures = Iterator[dict[str, float]]
+from torchdelta.snapshot.rebase import Rebase
 
 FIRST_EVERY, FIRST_RUNS, PEER_BLOCKS = 200, 3, 5
+COPY_MAY_RUN = threading.Event()
 
 add = Results("saving").add
 
 
-def windows(workload: Workload, steps: int) -> Iterator[list[Any]]:
-    return (list(workload.batches(steps, seed)) for seed in itertools.count())
+class Plain:
+    """Each call trains the twin for a block, and then gathers that block's rows."""
+
+    def __init__(self, trainer: Trainer, batches: list[Any], every: int = EVERY) -> None:
+        self._twin, self._windows = trainer.twin(), iter(range(0, len(batches), every))
+        self._batches, self._every, self._gather = batches, every, self._twin.gather()
+        self._twin.steps(batches[:EVERY])  # So that torch's own memory is there.
+        self._gather(batches[:every])
+
+    def __call__(self) -> list[float]:
+        start = next(self._windows)
+        window = self._batches[start : start + self._every]
+        return [*thread_seconds(self._twin.steps, window), self._gather(window)]
 
 
-def plain(workload: Workload, steps: int = EVERY) -> Figures:
-    trainer = Trainer(workload)
-    gather = trainer.gather()
-    for window in windows(workload, steps):
-        yield {"block": seconds(trainer.steps, window), "gather": gather(window)}
+@contextmanager
+def checkpointing(trainer: Trainer, batches: list[Any], folder: str, every: int) -> Iterator[Any]:
+    """Gives what runs a block: a boundary with a checkpoint, and the steps up to the next.
+
+    A new base is copied only within those blocks, or it would take the plain loop's time.
+    """
+    tracker, write = td.DeltaTracker(trainer.model, trainer.optimizer), Rebase._write
+    hook = td.DeltaCheckpointing(folder, tracker, every=every, keep=2)
+    Rebase._write = lambda *args: COPY_MAY_RUN.wait() and write(*args)
+
+    def block() -> dict[str, Any]:
+        stalled = [hook.stats()["total_stall_seconds"]]
+
+        def steps() -> None:
+            batch = next(staged)
+            stalled.append(hook.stats()["total_stall_seconds"])
+            trainer.step(batch)
+            for _ in range(every - 1):
+                trainer.step(next(staged))
+
+        COPY_MAY_RUN.set()
+        times = thread_seconds(steps)
+        COPY_MAY_RUN.clear()
+        wait = hook.stats()["total_stall_seconds"] - stalled[0]
+        return hook.stats() | {"times": times, "stall": stalled[1] - stalled[0], "wait": wait}
+
+    with td.FullSync(batches, tracker=tracker, hooks=[hook]) as stage:
+        staged = iter(stage)
+        try:
+            block()  # The first has no checkpoint.
+            yield block
+        finally:
+            COPY_MAY_RUN.set()
 
 
-def ours(workload: Workload, folder: str, every: int = EVERY) -> Figures:
-    """A block is a boundary with a checkpoint, and the steps up to the next. The first has none."""
-    trainer, coming = Trainer(workload), windows(workload, every)
-    trainer.steps(window := next(coming))  # So that torch's own memory is there.
-
-    def source() -> Iterator[Any]:
-        while True:
-            yield from window
-
-    with extra_memory() as peak:
-        tracker = td.DeltaTracker(trainer.model, trainer.optimizer)
-        hook = td.DeltaCheckpointing(folder, tracker, every=every, keep=2)
-        with td.FullSync(source(), tracker=tracker, hooks=[hook]) as stage:
-            batches = iter(stage)
-            while True:
-                before, began = hook.stats(), time.perf_counter()
-                batch = next(batches)
-                stall = hook.stats()["total_stall_seconds"] - before["total_stall_seconds"]
-                trainer.step(batch)
-                for _ in range(every - 1):
-                    trainer.step(next(batches))
-                found = {"block": time.perf_counter() - began, "stall": stall, "memory": peak()}
-                now, window = hook.stats(), next(coming)
-                found["wait"] = now["total_stall_seconds"] - before["total_stall_seconds"]
-                yield found | now | {"model": trainer.nbytes}
+def measure_steady(workload: Workload, folder: str, count: int) -> tuple[Any, ...]:
+    trainer, batches = Trainer(workload), list(workload.batches(EVERY * (count + 2)))
+    plain = Plain(trainer, batches)
+    with extra_memory() as peak, checkpointing(trainer, batches, folder, EVERY) as block:
+        block()  # The first base.
+        blocks, theirs = alternating(count, block, plain)
+        ours = {key: np.array([each[key] for each in blocks]) for key in blocks[0]}
+        return ours, theirs, peak(), trainer.nbytes
 
 
-def peer(workload: Workload, folder: str, name: str) -> Figures:
+def measure_first(workload: Workload, folder: str) -> tuple[float, float, float]:
+    trainer, batches = Trainer(workload), list(workload.batches(2 * FIRST_EVERY))
+    gather = Plain(trainer, batches, FIRST_EVERY)()[-1]
+    with checkpointing(trainer, batches, folder, FIRST_EVERY) as block:
+        found = block()
+    return found["stall"], found["wait"], gather
+
+
+def measure_peer(workload: Workload, folder: str, name: str) -> tuple[Any, ...]:
     warnings.simplefilter("ignore")
-    trainer = Trainer(workload)
-    trainer.steps(list(workload.batches(EVERY)))
+    trainer, batches = Trainer(workload), list(workload.batches(EVERY * PEER_BLOCKS))
+    plain = Plain(trainer, batches)
     with extra_memory() as peak:
         save, wait = PEERS[name](trainer, Path(folder))
-        for window in windows(workload, EVERY):
-            stall = seconds(save)
-            steps, late = seconds(trainer.steps, window), seconds(wait)
-            block, waits = stall + steps + late, {"stall": stall, "wait": stall + late}
-            yield {"block": block, "memory": peak(), "model": trainer.nbytes, **waits}
+
+        def block() -> list[float]:
+            return [seconds(save), seconds(trainer.steps, batches[:EVERY]), seconds(wait)]
+
+        block()
+        return *alternating(PEER_BLOCKS, block, plain), peak(), trainer.nbytes
 
 
 Saver = tuple[Callable[[], object], Callable[[], object]]
@@ -105,22 +136,16 @@ def _full_copy(trainer: Trainer, _: Path) -> Saver:
 PEERS = {"dcp.async_save": _dcp_async_save, "torch.save": _torch_save, "a full copy": _full_copy}
 
 
-def beside_plain(blocks: Any, workload: Workload, rounds: int, skipped: int, steps: int = EVERY):
-    found = in_turns({"us": blocks, "plain": partial(plain, workload, steps)}, skipped + rounds)
-    return ({key: np.array(v[skipped:]) for key, v in each.items()} for each in found.values())
-
-
 def steady(workload: Workload, folder: str, options: argparse.Namespace) -> None:
-    us, them = beside_plain(partial(ours, workload, folder), workload, options.checkpoints, 2)
-    model, gather = us["model"][0], them["gather"]
-    add(
-        "10 steps",
-        us["block"],
-        "a plain loop",
-        them["block"],
-        "ms",
-        at_most=1 / 0.92,
-        average=np.mean,
+    us, them, memory, model = in_a_new_process(
+        measure_steady, workload, folder, options.checkpoints
+    )
+    steps, gather = (us["times"][:, 0], "a plain loop", them[:, 0], "ms"), them[:, -1]
+    add("10 steps", *steps, at_most=1 / 0.92, average=np.mean)
+    lost, running, queued = 1e3 * (us["times"] - them[:, :3]).mean(axis=0)
+    print(
+        f"  Of {lost:.1f} ms more, the trainer runs for {running:.1f}, waits for a core for "
+        f"{queued:.1f}, and for the GIL or a lock for {lost - running - queued:.1f}."
     )
     add("stall at the boundary", us["stall"], "a bare gather", gather, "ms", at_most=0.2)
     add("all waits", us["wait"], "a bare gather", gather, "ms", at_most=0.6)
@@ -133,16 +158,11 @@ def steady(workload: Workload, folder: str, options: argparse.Namespace) -> None
         add("bytes", written[0], "full saves", written[1], "GB", at_most=1 / 24, average=np.sum)
     everything = us["total_bytes"][-1], model * us["versions"][-1]
     add("bytes, with the first base", everything[0], "full saves", everything[1], "GB")
-    add("extra memory", us["memory"][-1], "the model", model, "MB", at_most=0.05)
+    add("extra memory", memory, "the model", model, "MB", at_most=0.05)
 
 
 def first(workload: Workload, folder: str, _: argparse.Namespace) -> None:
-    runs = []
-    for _run in range(FIRST_RUNS):
-        with tempfile.TemporaryDirectory(dir=folder) as fresh:
-            blocks = partial(ours, workload, fresh, FIRST_EVERY)
-            us, them = beside_plain(blocks, workload, 1, 1, FIRST_EVERY)
-            runs.append((us["stall"][0], us["wait"][0], them["gather"][0]))
+    runs = [in_a_new_process(measure_first, workload, f"{folder}/{n}") for n in range(FIRST_RUNS)]
     stalls, waits, gathers = zip(*runs, strict=True)
     add("stall for the first base", stalls, "a bare gather", gathers, "ms", at_most=3)
     add("all waits for the first base", waits, "a bare gather", gathers, "ms")
@@ -150,14 +170,15 @@ def first(workload: Workload, folder: str, _: argparse.Namespace) -> None:
 
 def peers(workload: Workload, folder: str, _: argparse.Namespace) -> None:
     for name in PEERS:
-        it, them = beside_plain(partial(peer, workload, folder, name), workload, PEER_BLOCKS, 1)
-        add(f"{name}: 10 steps", it["block"], "a plain loop", them["block"], "ms", average=np.mean)
-        add(f"{name}: stall at the boundary", it["stall"], "a bare gather", them["gather"], "ms")
-        add(f"{name}: all waits", it["wait"], "a bare gather", them["gather"], "ms")
-        add(f"{name}: extra memory", it["memory"][-1], "the model", it["model"][0], "MB")
+        it, them, memory, model = in_a_new_process(measure_peer, workload, folder, name)
+        stall, wait, gather = it[:, 0], it[:, 0] + it[:, 2], them[:, -1]
+        add(f"{name}: 10 steps", it.sum(axis=1), "a plain loop", them[:, 0], "ms", average=np.mean)
+        add(f"{name}: stall at the boundary", stall, "a bare gather", gather, "ms")
+        add(f"{name}: all waits", wait, "a bare gather", gather, "ms")
+        add(f"{name}: extra memory", memory, "the model", model, "MB")
         if name == "dcp.async_save":
             written = sum(file.stat().st_size for file in Path(folder).iterdir())
-            add(f"{name}: bytes", written, "full saves", it["model"][0], "GB")
+            add(f"{name}: bytes", written, "full saves", model, "GB")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from measuring import seconds
+from torch import nn
 from workload import WIDTH, Batch, Workload, adagrad, train_step
+
+from torchdelta import optimizer_steps
+from torchdelta._compat import memory_of
 
 
 class Trainer:
@@ -16,6 +21,21 @@ class Trainer:
         self.model = workload.model()
         self.optimizer = adagrad(self.model)
         self.nbytes = sum(tensor.nbytes for tensor in self.state().values())
+
+    def twin(self) -> Trainer:
+        """One that trains the very same memory, unseen by any tracker or hook of this one.
+
+        On a virtual machine, two copies of a model can differ by a fifth in speed. What is saved
+        beside a twin is not exact, and takes the same work.
+        """
+        aliases = {}
+        moments = [state["sum"] for state in self.optimizer.state.values()]
+        for tensor in (*self.model.parameters(), *moments):
+            alias = torch.frombuffer(memory_of(tensor), dtype=tensor.dtype).view(tensor.shape)
+            aliases[id(tensor)] = nn.Parameter(alias) if tensor.requires_grad else alias
+        twin = copy.deepcopy(self, aliases)
+        twin.__class__ = _Unheard
+        return twin
 
     def step(self, batch: Batch) -> None:
         train_step(self.model, self.optimizer, batch)
@@ -50,6 +70,13 @@ class Trainer:
             return seconds(select, ids, room[: sum(sizes)].split(sizes))
 
         return time_it
+
+
+class _Unheard(Trainer):
+    def step(self, batch: Batch) -> None:
+        listeners, optimizer_steps._LISTENERS = optimizer_steps._LISTENERS, {}
+        super().step(batch)
+        optimizer_steps._LISTENERS = listeners
 
 
 def save_with_fsync(trainer: Trainer, folder: Path) -> None:

@@ -67,6 +67,10 @@ class Workload:
             yield {"ids": popularity * _SCATTER % self.rows, "labels": labels}
 
 
+MANY = Workload(tables=1000, rows=8000, batch=64)
+"""As large a model, in many small tables."""
+
+
 def adagrad(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.Adagrad(model.parameters(), lr=0.01)
 

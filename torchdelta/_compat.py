@@ -32,7 +32,7 @@ def set_write_flag(tensor: torch.Tensor) -> bool:
     Returns False for memory that torch did not allocate, such as shared or mapped memory.
     """
     try:
-        lazy_clone(tensor.data if tensor.requires_grad else tensor)
+        lazy_clone(tensor.data if torch.is_grad_enabled() else tensor)
     except RuntimeError:
         return False
     return True
@@ -68,18 +68,27 @@ def native_holders(tensor: Any) -> int:
         return tensor._use_count() - 2
 
 
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor. Unlike `numpy()`, this leaves the write flag alone."""
-    if not tensor.numel():
+def address_of(tensor: torch.Tensor) -> int:
+    """As `data_ptr()`, but it leaves the write flag alone."""
+    return int(_C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+
+
+def memory_of(tensor: torch.Tensor, nbytes: int | None = None) -> memoryview:
+    """The bytes of a contiguous CPU tensor, or so many of its storage from there on.
+
+    Unlike `numpy()`, this leaves the write flag alone.
+    """
+    nbytes = tensor.nbytes if nbytes is None else nbytes
+    if not nbytes:
         return memoryview(bytearray())
     storage, address = tensor.untyped_storage(), _C._data_address(tensor)
     start = tensor.storage_offset() * tensor.itemsize
-    is_there = address and start + tensor.nbytes <= storage.nbytes()
+    is_there = address and start + nbytes <= storage.nbytes()
     if not (is_there and tensor.is_cpu and tensor.is_contiguous()):
         raise ValueError(f"a {type(tensor).__name__} has no values in memory, in row order")
     memory: Any = _ADDRESS_SPACE.from_address(address + start)
     memory.owner = storage
-    return memoryview(memory).cast("B")[: tensor.nbytes]
+    return memoryview(memory).cast("B")[:nbytes]
 
 
 # One type for all sizes, because ctypes never frees the array types that it makes.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,17 @@ def no_ints() -> Ints:
 def sparse_rows(gradient: torch.Tensor) -> Ints:
     # A copy, because numpy() would stop torch from growing the gradient in place.
     return gradient._indices()[0].to("cpu", copy=True).numpy()
+
+
+def sparse_rows_of_each(gradients: Sequence[torch.Tensor]) -> list[Ints]:
+    """The same for many, with one copy if they are alike."""
+    indices = [gradient._indices() for gradient in gradients]
+    try:
+        joined = torch.cat(indices, dim=1)[0].cpu().numpy()
+    except (RuntimeError, ValueError):  # There are none, or they are on several devices.
+        return list(map(sparse_rows, gradients))
+    ends = itertools.accumulate(map(torch.Tensor._nnz, gradients), initial=0)
+    return [joined[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def sorted_unique(parts: list[Ints]) -> Ints:

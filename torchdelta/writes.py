@@ -90,14 +90,14 @@ class WriteDetector:
     def before_write(self, tensor: torch.Tensor) -> None:
         """The flag is not safe between threads. Once two write at a time, it is given up."""
         thread = threading.get_ident()
-        if self._writer not in (None, thread):
+        if self._writer is not None and self._writer != thread:
             deadline = time.monotonic() + _PATIENCE
             while self._writer is not None and time.monotonic() < deadline:
                 time.sleep(0.001)
             self.give_up(tensor)
-        self._writer = thread
-        self.poll(tensor)
-        self.is_at_boundary = False
+        if not _compat.is_write_flag_set(tensor):
+            self.poll(tensor)
+        self._writer, self.is_at_boundary = thread, False
 
     def give_up(self, tensor: torch.Tensor) -> None:
         """Takes the flag off for good, for a storage that several threads may write at once."""

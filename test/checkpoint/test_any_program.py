@@ -11,7 +11,7 @@ import torchdelta as td
 from test.support.interrupts import ctrl_c_at
 from test.support.models import Towers, assert_same
 from test.support.runs import Run
-from test.support.writes import EDITS, VIEWS
+from test.support.writes import EDITS, VIEWS, late_gathers
 from torchdelta.config import CONFIG
 
 ROWS = 300
@@ -27,8 +27,10 @@ OPTIMIZERS = {
 ACTIONS = [
     *("step", "save", "publish", "edit") * 2,
     *("mark", "keep_view", "use_views", "drop_views", "undo_edits", "hook", "share", "replace"),
-    *("restore", "restart", "close"),
+    *("restore", "restart", "close", "strike", "strike", "boundary", "boundary"),
 ]
+WRITES = ["edit", "mark", "keep_view", "use_views", "undo_edits", "share", "replace", "step"]
+STRUCK = []
 INTERRUPTED = {"step": 300, "save": 1500, "publish": 1500, "restore": 3000, "close": 300}
 
 
@@ -50,7 +52,7 @@ class Program:
         def optimizers(model):
             return [self.build(model.tables()), optim.Adam(model.head.parameters())]
 
-        return Run(self.path / "saved", self.new_model(), optimizers)
+        return Run(self.path / "saved", self.new_model(), optimizers, every=1000)
 
     def target(self, number):
         """A table's weight, or some of its optimizer state."""
@@ -67,6 +69,25 @@ class Program:
         self.count += 1
         self.live[self.count] = self.run.state()
         self.run.checkpoints.save(self.count)
+
+    def strike(self, number):
+        """Any write, while the gather of a checkpoint is under way."""
+        self.run.checkpoints.wait()
+        self.step(number)
+        with late_gathers(before_plan=number % 2) as held:
+            self.save(number)
+            for write in (WRITES[number // 2 % len(WRITES)], "step"):
+                getattr(self, write)(number)
+            self.run.checkpoints.wait()
+        STRUCK.extend(held)
+
+    def boundary(self, number):
+        """Two with no version, at which a run with none yet begins its first base."""
+        for step in (1, 2):
+            self.step(number + step)
+            assert (
+                not self.run.checkpoints.due(td.Boundary(step, 0)) or self.run.checkpoints._overdue
+            )
 
     def publish(self, _):
         self.publisher.publish()
@@ -132,6 +153,11 @@ class Program:
             assert_same(model.state_dict(), self.run.state()[0])
 
 
+def test_every_version_equals_a_live_copy(tmp_path_factory):
+    run_programs(tmp_path_factory)
+    assert len(STRUCK) > 5
+
+
 @settings(max_examples=int(os.environ.get("PROGRAMS", 25)))
 @given(
     optimizer=st.sampled_from(list(OPTIMIZERS)),
@@ -139,7 +165,7 @@ class Program:
     file_bytes=st.sampled_from([4 << 10, CONFIG.file_bytes]),  # With small files, bases stream.
     draws=st.randoms(use_true_random=True),
 )
-def test_every_version_equals_a_live_copy(tmp_path_factory, optimizer, is_zch, file_bytes, draws):
+def run_programs(tmp_path_factory, optimizer, is_zch, file_bytes, draws):
     torch.manual_seed(0)
     usual, CONFIG.file_bytes = CONFIG.file_bytes, file_bytes
     program = Program(tmp_path_factory.mktemp("program"), optimizer, is_zch)

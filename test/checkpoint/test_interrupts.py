@@ -68,6 +68,17 @@ def in_a_loop(_, path):
     sweep(attempt, 60)
 
 
+def in_a_pause(_, path):
+    def attempt(moment):
+        with td.FullSync([1]) as batches:
+            with ctrl_c_at(moment) as outcome, batches.paused():
+                pass
+            assert list(batches) == [1]
+        return outcome
+
+    sweep(attempt, attempt(None).moments)
+
+
 def in_keyed_tables(_, path):
     folders = (path / str(number) for number in itertools.count())
 
@@ -105,7 +116,7 @@ def in_a_restore(_, path):
     sweep(attempt, 40)
 
 
-@pytest.mark.parametrize("where", [in_a_loop, in_keyed_tables, in_a_restore])
+@pytest.mark.parametrize("where", [in_a_loop, in_a_pause, in_keyed_tables, in_a_restore])
 def test_at_any_moment(tmp_path, where):
     run_ranks(1, where, tmp_path, deadline=7200 if "STRIDE" in os.environ else 300)
 

@@ -206,7 +206,7 @@ def test_rows_that_are_overwritten_again_and_again_still_get_new_bases(tmp_path)
     for _ in range(20):
         table(EVERY_ID[:100]).sum().backward()
     for step in range(8):
-        table(EVERY_ID[:20]).sum().backward()
+        table(EVERY_ID[:40]).sum().backward()
         checkpoints.save(step)
     checkpoints.wait()
     kinds = [version.kind for version in td.list_versions(tmp_path / "log")]

@@ -41,6 +41,8 @@ class Job:
         tracker = td.DeltaTracker(torch.nn.ModuleList([self.table, self.head]))
         self.checkpoints = td.DeltaCheckpointing(self.log, tracker, every=1)
         self.train(ids).checkpoints.save(0)
+        self.train(ids[: len(ids) // 2]).checkpoints.save(0)
+        self.checkpoints.wait()
 
     def train(self, ids):
         self.table(ids).square().sum().backward()
@@ -54,8 +56,8 @@ class Job:
         return td.list_versions(self.log)[-1]
 
 
-# A window that changes over half of the rows calls for a base. A delta of this many outgrows the
-# cache, so it is read from a handle too.
+# Patches as large as the model call for a base. A delta of this many rows outgrows the cache, so it
+# is read from a handle too.
 versions = pytest.mark.parametrize(
     ("kind", "rows", "changed"), [("base", 1000, 900), ("delta", 40_000, 17_000)]
 )

@@ -288,7 +288,7 @@ def test_falling_behind_retention_reloads_in_place(tmp_path):
     run, model = Publishing(tmp_path, keep=1).advance(), Towers()
     subscriber, places = td.Subscriber(tmp_path, model), [t.data_ptr() for t in model.tables()]
     assert subscriber.poll() == 1
-    run.advance(12, size=200)
+    run.advance(12, size=400)
     assert td.list_versions(tmp_path)[0].number > 2 and subscriber.poll() == 13
     run.assert_served(subscriber)
     assert [table.data_ptr() for table in model.tables()] == places

@@ -56,7 +56,7 @@ def train(rank, url, options, kill_at=None):
     CONFIG.file_bytes = FILE_BYTES
     run = Run(url, keep=2, storage_options=options)
     model = ddp(run.model)
-    with td.FullSync(make_batches(12, rank, size=40), hooks=[run.checkpoints]) as batches:
+    with td.FullSync(make_batches(12, rank, size=100), hooks=[run.checkpoints]) as batches:
         restored = run.checkpoints.restore(batches)
         for batch in batches:
             train_step(model, run.optimizers, batch)
@@ -277,7 +277,7 @@ def test_a_bucket_that_does_not_exist(server):
 @pytest.mark.parametrize("place", ["memory://{name}", "dir://log::file://{path}"])
 def test_other_file_systems(tmp_path, place):
     url = place.format(name=tmp_path.name, path=tmp_path)
-    run = Run(url, keep=1).train_and_save(8, size=300)
+    run = Run(url, keep=1).train_and_save(8, size=600)
     assert steps(url, None)[0] > 1
     Run(url).assert_restores({8: run.saved[8]})
 

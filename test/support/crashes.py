@@ -84,7 +84,7 @@ def flags(options):
 def train(run, model):
     """The same batch on all ranks, so that one process can work out what any number reach."""
     run.step += 1
-    train_step(model, run.optimizers, make_batch(run.step, size=19, rows=ROWS))
+    train_step(model, run.optimizers, make_batch(run.step, size=56, rows=ROWS))
 
 
 def live_a_life(rank, path, options, notes, culprit=0, kill_at=None):

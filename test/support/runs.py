@@ -32,9 +32,9 @@ class _Training:
 
 
 class Run(_Training):
-    def __init__(self, path, model=None, optimizers=adagrad, **options):
+    def __init__(self, path, model=None, optimizers=adagrad, every=1, **options):
         super().__init__(path, model, optimizers)
-        self.checkpoints = td.DeltaCheckpointing(path, self.tracker, every=1, **options)
+        self.checkpoints = td.DeltaCheckpointing(path, self.tracker, every=every, **options)
         self.saved = {}
 
     def state(self):

@@ -1,13 +1,19 @@
 """Ways to write to a tensor behind a tracker's back, and a count of the comparisons they cost."""
 
 import os
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from test.support.ranks import wait_until
+from torchdelta.snapshot.gather import Gather
+from torchdelta.snapshot.local_plan import LocalPlanner
+from torchdelta.snapshot.staging import Staged
+from torchdelta.snapshot.writer import Writer
 from torchdelta.tracking import row_hashes
 
 
@@ -50,6 +56,50 @@ VIEWS = {
     "dlpack": lambda tensor: np.from_dlpack(tensor.detach() if tensor.requires_grad else tensor),
     "capsule": lambda tensor: torch.from_dlpack(to_dlpack(tensor)),
 }
+
+
+@contextmanager
+def late_gathers(*, before_plan=False):
+    """Holds each writer's gather of guarded tables back until the program waits for it.
+
+    With `before_plan`, the version is not even planned until then. Gives the list of those held.
+    """
+    held, is_awaited, is_over = [], threading.Event(), threading.Event()
+
+    def late(real):
+        def call(*args):
+            if threading.current_thread().name == "torchdelta-write" and _is_guarded(*args):
+                held.append(threading.current_thread())
+                wait_until(lambda: is_awaited.is_set() or is_over.is_set(), "the program to wait")
+            return real(*args)
+
+        return call
+
+    def awaiting(real):
+        def call(*args):
+            if threading.current_thread() is not threading.main_thread():
+                return real(*args)
+            try:
+                is_awaited.set()
+                return real(*args)
+            finally:
+                is_awaited.clear()
+
+        return call
+
+    patches = [(Writer, "wait", awaiting), (Staged, "wait", awaiting), (Gather, "run", late)]
+    if before_plan:
+        patches[2:] = [(LocalPlanner, "plan", late), (Gather, "_await_start", awaiting)]
+    with ExitStack() as stack:
+        for owner, name, wrap in patches:
+            stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
+        stack.callback(is_over.set)
+        yield held
+
+
+def _is_guarded(owner, *args):
+    gather = args[1].gather if args else owner
+    return bool(gather._detectors) and (bool(args) or gather._is_started.is_set())
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -146,7 +145,7 @@ class VersionHook(Hook):
     def _pass_boundary(self) -> None:
         if self._engine.awaits_first_base:
             with interrupts.deferred():
-                self._engine.begin_first_base(self._coordinator().group)
+                self._engine.work_on_first_base(lambda: self._coordinator().group)
 
     def _more_state(self, step: int, group: Group) -> Mapping[str, Any]:
         """What this rank stores beside the tracker's model and optimizers."""
@@ -180,7 +179,7 @@ class VersionHook(Hook):
                 self._stored(None)
                 raise
             finally:
-                self._engine.costs.add_stall(cost, time.perf_counter() - cost.began)
+                self._engine.costs.end(cost)
             self._overdue = not is_written
             if is_written:
                 self._stored(step)

@@ -188,15 +188,22 @@ class StageRuntime:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        thread = None
+        threads: list[int] = []
+
+        def leave() -> None:
+            with interrupts.deferred():
+                while threads:
+                    self.queue.resume(threads.pop())
+
         try:
-            with interrupts.deferred():
-                thread = self._enter_pause()
-            yield
+            try:
+                with interrupts.deferred():
+                    threads.append(self._enter_pause())
+                yield
+            finally:
+                leave()
         finally:
-            with interrupts.deferred():
-                if thread is not None:
-                    self.queue.resume(thread)
+            leave()  # Ctrl-C may have cut the first off before it could be deferred.
 
     def refuse_own_pause(self) -> None:
         if self.queue.is_paused_by(threading.get_ident()):

@@ -74,6 +74,11 @@ class Capture:
         if rules:
             self.state.add("rules", rules)
 
+    def release(self) -> None:
+        """Lets go of what it has, so that the next boundary need not."""
+        vars(self).pop("entries", None)
+        self._live, self._frozen, self.state = {}, {}, None
+
     def thawed(self, items: Sequence[WriteItem]) -> list[WriteItem]:
         """The same rows of the live tensors."""
         tensors = (shard.tensor for entry in self._live.values() for shard in entry.shards)

@@ -29,6 +29,10 @@ class Costs:
         self.current = Cost(time.perf_counter())
         return self.current
 
+    def end(self, cost: Cost) -> None:
+        """Counts the time since it began as a stall."""
+        self.add_stall(cost, time.perf_counter() - cost.began)
+
     def add_stall(self, cost: Cost, seconds: float) -> None:
         cost.stall += seconds
         self._stall += seconds

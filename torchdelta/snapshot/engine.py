@@ -28,7 +28,7 @@ from torchdelta.snapshot.planner import DONE, FAILED, Growth, RankReport, Versio
 from torchdelta.snapshot.rebase import Rebase, from_keyed_tables, from_log, from_tables
 from torchdelta.snapshot.replicas import refuse_misplaced_tables
 from torchdelta.snapshot.staging import Staged, stage
-from torchdelta.snapshot.state import FlatState, decode_rules, flat_state
+from torchdelta.snapshot.state import EntryCache, FlatState, decode_rules, flat_state
 from torchdelta.snapshot.takeover import growth_of, take_over
 from torchdelta.snapshot.writer import Stage, Write, Writer
 from torchdelta.storage.buffers import StagingBuffer
@@ -74,7 +74,7 @@ class SnapshotEngine:
         self._tracker, self._policy, self._keep = tracker, policy, keep
         self._run = self._token = secrets.token_hex(8)
         self._consumer = f"{HOOK_CONSUMERS}{policy.purpose}/{self._run}"
-        self._planner = LocalPlanner(log, policy)
+        self._planner, self._cache = LocalPlanner(log, policy), EntryCache(tracker.model)
         self._row_buffer, self._dense_buffer = StagingBuffer(), StagingBuffer()
         self._writer = Writer(log, self._token, keep, only_finite=policy.for_serving)
         self._growth, self._timeout = Growth(), 0.0
@@ -83,7 +83,7 @@ class SnapshotEngine:
         self._in_flight: _Version | None = None
         self._rebase: Rebase | None = None
         self._lead: int | None = None  # The patches written during the last rebase.
-        self._idle_boundaries = 0
+        self._idle_boundaries, self._next_look = 0, 1
         # It is set while rows are taken, and neither given back nor in flight. So an exception
         # that we cannot defer costs a base, and no row.
         self._needs_base = False
@@ -96,8 +96,7 @@ class SnapshotEngine:
 
     @property
     def awaits_first_base(self) -> bool:
-        is_used = self._next_number or self._has_restored or self._rejoin
-        return self._idle_boundaries < _FIRST_BASE_AT and not is_used
+        return not (self._next_number or self._has_restored or self._rejoin or self._needs_base)
 
     def save(
         self,
@@ -159,10 +158,9 @@ class SnapshotEngine:
         """Waits for the version in flight. If it failed, raises and leaves its rows dirty."""
         if (version := self._in_flight) is None:
             return
-        write, growth = version.write, version.growth
         if (result := self._writer.wait(self._timeout)) is None:
-            raise self._not_written(write)
-        outcome, error = result
+            raise self._not_written(version.write)
+        (outcome, error), write, growth = result, version.write, version.growth
         self._needs_base, self._in_flight = True, None
         if error:
             self._tracker.abort(version.capture.delta)
@@ -180,17 +178,19 @@ class SnapshotEngine:
         if error and not outcome.is_abandoned:
             raise error
 
-    def begin_first_base(self, group: Group) -> None:
+    def work_on_first_base(self, group: Callable[[], Group]) -> None:
         """Call it at each boundary with no version, while it `awaits_first_base`. Local."""
         self._idle_boundaries += 1
-        if not is_worth_copying(self._tracker.model, group):
+        if self._idle_boundaries < self._next_look:
             return
-        delta = self._tracker.take(self._consumer)
-        self._tracker.commit(delta)
-        if self._idle_boundaries < _FIRST_BASE_AT:
-            return
-        if entries := entries_to_copy(self._flatten(), delta, group):
-            self._rebase = FirstBase(self.log, entries, group, self._policy)
+        self._next_look += max(1, self._next_look // 2)
+        cost = self.costs.begin()
+        if isinstance(self._rebase, FirstBase):
+            self._roll_back_rows(delta := self._take())
+            self._rebase.prepare_for(delta, self._row_buffer)
+        elif self._idle_boundaries <= _FIRST_BASE_AT:
+            self._begin_first_base(group())
+        self.costs.end(cost)
 
     def go_on_from(self, manifest: Manifest, plan: ReadPlan) -> None:
         """Makes a version that was just restored the next one's parent."""
@@ -222,6 +222,7 @@ class SnapshotEngine:
 
     def leave_tracker(self) -> None:
         """Gives up its consumer, so that the tracker keeps no rows for a hook that is closed."""
+        self._cache.clear()
         if not (self._rejoin or self._in_flight):
             self._rejoin = self._tracker.release(self._consumer)
 
@@ -233,7 +234,17 @@ class SnapshotEngine:
     def _flatten(self) -> FlatState:
         for_serving = self._policy.for_serving
         optimizers = None if for_serving else self._tracker.optimizers
-        return flat_state(self._tracker.model, optimizers, for_serving=for_serving)
+        model, cache = self._tracker.model, self._cache
+        return flat_state(model, optimizers, for_serving=for_serving, cache=cache)
+
+    def _begin_first_base(self, group: Group) -> None:
+        if not is_worth_copying(self._tracker.model, group):
+            return
+        self._tracker.commit(delta := self._tracker.take(self._consumer))
+        if self._idle_boundaries < _FIRST_BASE_AT:
+            return
+        if entries := entries_to_copy(self._flatten(), delta, group):
+            self._rebase = FirstBase(self.log, entries, group, self._policy)
 
     def _capture(
         self, group: Group, step: int, more_state: Callable[[], Mapping[str, Any]]
@@ -262,7 +273,8 @@ class SnapshotEngine:
             if head:
                 capture.freeze(self._dense_buffer, group.size)
         except BaseException:
-            self._give_back(delta, gather)
+            gather.close()
+            self._roll_back_rows(delta)
             raise
         write = Write(step, Staged(gather), partial(self.costs.add_commit, cost))
         return _Version(capture, write, group, head, first.digest if first else "", time.time())
@@ -277,10 +289,10 @@ class SnapshotEngine:
             raise
 
     def _roll_back(self, version: _Version) -> None:
-        self._give_back(version.capture.delta, version.capture.gather)
+        version.capture.gather.close()
+        self._roll_back_rows(version.capture.delta)
 
-    def _give_back(self, delta: Delta, gather: Gather) -> None:
-        gather.close()
+    def _roll_back_rows(self, delta: Delta) -> None:
         self._tracker.abort(delta)
         self._needs_base = False
 
@@ -341,6 +353,7 @@ class SnapshotEngine:
             rows = from_log(self.log, manifest, items) if is_from_log else from_tables(items)
             how = itertools.chain(rows, from_keyed_tables(share)), version.group.index, plan.growth
             write.rebase = self._rebase = Rebase(self.log, manifest, *how, is_from_log=is_from_log)
+        capture.release()
 
     def _manifest(self, version: _Version, plan: VersionPlan, share: SavePlan) -> Manifest:
         assert self._next_number is not None

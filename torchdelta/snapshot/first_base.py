@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import secrets
+import threading
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 import xxhash
 from msgspec.structs import replace
@@ -19,6 +22,7 @@ from torchdelta.snapshot.planner import DONE, Growth
 from torchdelta.snapshot.rebase import Rebase, from_tables
 from torchdelta.snapshot.staging import WriteRequest
 from torchdelta.snapshot.state import FlatState, TensorEntry
+from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.log import COPY, VersionLog
 from torchdelta.storage.manifest import FORMAT, File, Manifest
 from torchdelta.tables.base import RowTable
@@ -26,6 +30,7 @@ from torchdelta.tables.registry import find_tables
 from torchdelta.tables.torch_nn import lookup_writes
 from torchdelta.tracking.base import Delta
 
+_GROWTH = 1.25  # About what the dirty rows gain while the steps grow by half.
 _FIRST = 1  # The number of an empty log's first version.
 
 
@@ -46,8 +51,22 @@ class FirstBase(Rebase):
         tensors = {name: policy.metadata_of(entry, whole=True) for name, entry in entries.items()}
         head = FORMAT, policy.purpose, "", _FIRST, secrets.token_hex(8), None, 0, group.size, 0.0
         share = SavePlan(entries, dict.fromkeys(entries, no_ints()), set(entries), group)
+        self._row_bytes = Counter[str]()
+        for entry in entries.values():  # This rank's part of a row of each table.
+            own = sum(shard.tensor.nbytes / max(1, len(shard.tensor)) for shard in entry.shards)
+            self._row_bytes[entry.tables[0]] += int(own / (group.size if entry.replicated else 1))
         requests = from_tables(share.patched)
         super().__init__(log, Manifest(*head, tensors), requests, group.index, Growth())
+
+    def prepare_for(self, delta: Delta, buffer: StagingBuffer) -> None:
+        """Has another thread take the page faults for a first version with more rows than those.
+
+        They can take ten times as long as the gather, and training would wait for them.
+        """
+        ids = {table: rows for table, rows in delta.ids.items() if rows is not None}
+        nbytes = sum(len(ids.get(table, ())) * size for table, size in self._row_bytes.items())
+        work = partial(buffer.prepare, int(nbytes * _GROWTH))
+        threading.Thread(target=work, name="torchdelta-copy").start()
 
     def finish(self, number: int, timeout: float) -> Manifest | None:
         """Waits for the copy. Returns it as a head for version `number`, if it can be that."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torchdelta.storage.blocks import row_blocks
 from torchdelta.storage.finite import is_finite
 from torchdelta.storage.manifest import MODEL
 from torchdelta.storage.tensors import DTYPES, Shard, Spec, blank, dtype_name, is_storable
-from torchdelta.tables.base import RecordTable, RowTable, SlotTable
+from torchdelta.tables.base import RecordTable, RowTable, Table
 from torchdelta.tables.layout import is_distributed, is_dtensor, placement_of
 from torchdelta.tables.optimizers import (
     local_optimizer,
@@ -27,7 +28,7 @@ from torchdelta.tables.optimizers import (
     working_optimizers,
     wrapped_left_out,
 )
-from torchdelta.tables.registry import find_tables, plain_name, torchrec_support
+from torchdelta.tables.registry import TableFinder, plain_name, torchrec_support
 from torchdelta.writes import account_for
 
 OPTIMIZER, RECORDS = "optimizer", "records"
@@ -70,13 +71,52 @@ class TensorEntry(NamedTuple):
         return all(is_finite(t[slice(*rows)]) for t in tensors for rows in row_blocks(Spec.of(t)))
 
 
+class EntryCache:
+    """What one version's FlatState can take over from the last: all that has not moved."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._finder = TableFinder(model)
+        self._tables: dict[str, Table] | None = None
+        self._entries: dict[str, tuple[TensorEntry, object]] = {}
+
+    def tables(self) -> dict[str, Table]:
+        if (tables := self._finder.find()) is not self._tables:
+            self.clear()
+        self._tables = tables
+        return tables
+
+    def entry(self, name: str, tensor: torch.Tensor, tables: Mapping[str, RowTable]) -> TensorEntry:
+        if is_distributed(tensor):
+            return TensorEntry.of(tensor, tables)
+        if known := self._entries.get(name):
+            entry = known[0]
+            is_alike = entry.tables == tuple(tables) and tensor.dtype == entry.handle.dtype
+            if is_alike and tensor.is_set_to(entry.handle):
+                return entry
+        entry, entries, on_drop = TensorEntry.of(tensor, tables), self._entries, None
+        account_for([entry.handle])
+        # An entry must not keep a dropped moment's memory. Torch cannot swap a parameter that has
+        # a weak reference.
+        if not isinstance(tensor, nn.Parameter):
+            on_drop = weakref.ref(tensor, lambda _: entries.pop(name, None))
+        entries[name] = entry, on_drop
+        return entry
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
 def flat_state(
-    model: nn.Module, optimizers: Sequence[Optimizer] | None, *, for_serving: bool
+    model: nn.Module,
+    optimizers: Sequence[Optimizer] | None,
+    *,
+    for_serving: bool,
+    cache: EntryCache | None = None,
 ) -> FlatState:
     """The state of the model, and of its optimizers unless they are None."""
     support = torchrec_support("state")
     kind = support.PlannedState if support else FlatState
-    return kind(model, optimizers, for_serving=for_serving)
+    return kind(model, optimizers, cache or EntryCache(model), for_serving=for_serving)
 
 
 class FlatState:
@@ -90,9 +130,15 @@ class FlatState:
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Optimizer] | None, *, for_serving: bool
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer] | None,
+        cache: EntryCache,
+        *,
+        for_serving: bool,
     ) -> None:
-        self.model, self.for_serving, self.tables = model, for_serving, find_tables(model)
+        self.model, self.for_serving, self.tables = model, for_serving, cache.tables()
+        self._cache = cache
         self.state: dict[str, Any] = {}
         self.entries: dict[str, TensorEntry] = {}
         self.direct: set[str] = set()
@@ -148,9 +194,8 @@ class FlatState:
         for name, table in self.tables.items():
             if settings := table.settings(for_serving=self.for_serving):
                 self.state["tables"][name] = settings
-            if isinstance(table, SlotTable):
-                table.refresh()
             if isinstance(table, RowTable):
+                table.refresh()
                 for tensor in table.row_tensors().values():
                     self._owners.setdefault(id(tensor), {})[name] = table
             elif isinstance(table, RecordTable):
@@ -218,7 +263,7 @@ class FlatState:
 
     def _moment(self, name: str, value: Any, tables: dict[str, RowTable], *, is_own: bool) -> Any:
         """`is_own` says that no other rank has it."""
-        is_array = isinstance(value, torch.Tensor) and is_storable(value) and value.dim()
+        is_array = isinstance(value, torch.Tensor) and value.dim() and is_storable(value)
         if not (is_array or is_distributed(value)):
             return value
         handle = self._add(
@@ -229,8 +274,8 @@ class FlatState:
         return handle
 
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
-        self.entries[name] = TensorEntry.of(tensor, tables)
-        return self.entries[name].handle
+        self.entries[name] = entry = self._cache.entry(name, tensor, tables)
+        return entry.handle
 
 
 def decode_rules(encoded: Mapping[str, str]) -> dict[str, Any]:

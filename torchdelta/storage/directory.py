@@ -58,7 +58,6 @@ class Directory(ABC):
     def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
         """Writes a new file durably, and returns its size and checksum.
 
-        Each byte is read once, so the checksum is right even if the chunks change meanwhile.
         `cached` says that it will soon be read.
         """
 

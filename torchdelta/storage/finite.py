@@ -18,9 +18,9 @@ def is_finite(values: torch.Tensor) -> bool:
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     if not values.is_floating_point() or not values.numel():
         return True
-    # The extremes show any NaN or infinity, and take no temporary of the tensor's size.
-    extremes = torch.aminmax(values if values.itemsize > 1 else values.float())
-    return bool(extremes.min.isfinite() and extremes.max.isfinite())
+    values = values if values.itemsize > 1 else values.float()
+    # Neither takes a temporary of the tensor's size. The sum is quicker, but can overflow.
+    return math.isfinite(values.sum()) or all(map(math.isfinite, torch.aminmax(values)))
 
 
 def count_non_finite(log: VersionLog, manifest: Manifest) -> float:

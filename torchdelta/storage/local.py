@@ -18,8 +18,9 @@ import xxhash
 
 from torchdelta.storage.directory import Chunks, Directory, PathLike, check_limit, check_size
 from torchdelta.storage.mapping import map_tensors
+from torchdelta.storage.tensors import DIRECT_BYTES, PAGE_BYTES
 
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES, _MOST_WRITTEN = 2 << 20, 16 << 20
 
 
 class LocalDirectory(Directory):
@@ -61,7 +62,7 @@ class LocalDirectory(Directory):
             for block in self._blocks(chunks):
                 digest.update(block)
                 # Filling the page cache costs several times what the disk does, and evicts data.
-                _set_direct(descriptor, not cached and len(block) == _BLOCK_BYTES)
+                _set_direct(descriptor, not cached and len(block) % PAGE_BYTES == 0)
                 _write_all(descriptor, block)
                 size += len(block)
             os.fsync(descriptor)
@@ -115,7 +116,10 @@ class LocalDirectory(Directory):
             os.close(descriptor)
 
     def _blocks(self, chunks: Chunks) -> Iterator[memoryview]:
-        """The chunks, copied to aligned memory. Each block replaces the one before."""
+        """The chunks as whole pages of aligned memory, but for the last block.
+
+        What does not lie so already is copied. Each block may replace the one before.
+        """
         try:
             memory = self._spare_blocks.pop()
         except IndexError:
@@ -123,8 +127,16 @@ class LocalDirectory(Directory):
         block, used = np.frombuffer(memory, np.uint8), 0
         for chunk in chunks:
             rest = np.frombuffer(chunk, np.uint8)  # Unlike a memoryview, it copies without the GIL.
+            in_place = len(rest) >= DIRECT_BYTES and (rest.ctypes.data - used) % PAGE_BYTES == 0
             while len(rest):
-                part, rest = rest[: len(block) - used], rest[len(block) - used :]
+                if in_place and used % PAGE_BYTES == 0 and len(rest) >= PAGE_BYTES:
+                    size = min(len(rest) - len(rest) % PAGE_BYTES, _MOST_WRITTEN)
+                    yield from [block[:used].data] if used else []
+                    yield rest[:size].data
+                    rest, used = rest[size:], 0
+                    continue
+                room = PAGE_BYTES - used % PAGE_BYTES if in_place else len(block) - used
+                part, rest = rest[:room], rest[room:]
                 block[used : used + len(part)] = part
                 if not (used := (used + len(part)) % len(block)):
                     yield block.data

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import msgspec
 import torch
 
-from torchdelta._compat import memory_of
+from torchdelta._compat import address_of, memory_of
+
+PAGE_BYTES = 4096
+DIRECT_BYTES = 1 << 20  # From here on, a write of its own costs less than a copy.
 
 _MOST_DIMENSIONS, _MOST_ELEMENTS, _MOST_EMPTY_EXTENT = 32, 1 << 56, 1 << 24
 
@@ -79,10 +82,11 @@ class Shard(NamedTuple):
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary tensor or parameter, with its values in strided memory."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if (not is_plain and torch.nn.parameter.is_lazy(tensor)) or tensor.layout is not torch.strided:
         return False
     is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    return not is_special and type(tensor.detach()) is torch.Tensor
+    return not is_special and (is_plain or type(tensor.detach()) is torch.Tensor)
 
 
 def is_storable(tensor: torch.Tensor) -> bool:
@@ -100,26 +104,66 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
-    """A safetensors file in parts. The library writes only to a local path or into a full copy."""
-    specs = {name: Spec.of(tensor) for name, tensor in tensors.items()}
-    return serialize_blocks(specs, lambda name: [tensors[name]])
+    """A safetensors file in parts. The library writes only to a local path or into a full copy.
+
+    Its longest part begins at the same place in a page as it does in memory, so that a disk can
+    take it from there with no copy.
+    """
+    specs = _widest_first({name: Spec.of(tensor) for name, tensor in tensors.items()})
+    text, runs = _header(specs), list(_adjacent(tensors[name] for name in specs))
+    if runs:
+        longest = max(range(len(runs)), key=lambda index: runs[index][1])
+        first, nbytes = runs[longest]
+        before = 8 + len(text) + sum(size for _, size in runs[:longest])
+        if nbytes >= DIRECT_BYTES and _is_in_row_order(first):
+            text += b" " * ((address_of(first) - before) % PAGE_BYTES // 8 * 8)
+    yield len(text).to_bytes(8, "little") + text
+    for first, nbytes in runs:
+        yield memory_of(first, nbytes) if _is_in_row_order(first) else raw_bytes(first)
 
 
 def serialize_blocks(
     specs: Mapping[str, Spec], blocks: Callable[[str], Iterable[torch.Tensor]]
 ) -> Iterator[bytes | memoryview]:
     """The same for tensors that `blocks` gives a few rows at a time."""
-    # Widest types first, so that every tensor is aligned in a mapped file.
-    ordered = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
-    header, end = {}, 0
-    for name in ordered:
-        (dtype, shape), start, end = specs[name], end, end + specs[name].nbytes
-        header[name] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text = _header(specs := _widest_first(specs))
     yield len(text).to_bytes(8, "little") + text
-    for name in ordered:
+    for name in specs:
         yield from map(raw_bytes, blocks(name))
+
+
+def _widest_first(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """So that every tensor is aligned in a mapped file."""
+    return dict(sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def _header(specs: Mapping[str, Spec]) -> bytes:
+    header, end = {}, 0
+    for name, spec in specs.items():
+        start, end = end, end + spec.nbytes
+        code = DTYPE_CODES[spec.dtype]
+        header[name] = {"dtype": code, "shape": spec.shape, "data_offsets": (start, end)}
+    text = msgspec.json.encode(header)
+    return text + b" " * (-len(text) % 8)
+
+
+def _adjacent(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each run of tensors that follow each other in one storage, as its first and its size."""
+    first, nbytes, end = None, 0, None
+    for tensor in tensors:
+        start = (tensor.untyped_storage(), address_of(tensor)) if _is_in_row_order(tensor) else None
+        if start is None or start != end:
+            if first is not None:
+                yield first, nbytes
+            first, nbytes = tensor, 0
+        nbytes += tensor.nbytes
+        end = start and (start[0], start[1] + tensor.nbytes)
+    if first is not None:
+        yield first, nbytes
+
+
+def _is_in_row_order(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -83,6 +83,9 @@ class RowTable(Table):
         """The module's own tensors that have one row for each of the weight's."""
         return {"weight": self.weight}
 
+    def refresh(self) -> None:
+        """Brings `row_tensors` up to date, for a table where some are copies."""
+
 
 class SlotTable(RowTable, ABC):
     """A RowTable that lends its rows to raw ids."""
@@ -98,9 +101,6 @@ class SlotTable(RowTable, ABC):
     @abstractmethod
     def rows_loaded(self, rows: torch.Tensor | None) -> None:
         """Learns that these global rows, or all, were written straight into its tensors."""
-
-    def refresh(self) -> None:
-        """Brings `row_tensors` up to date, for a table where some are copies."""
 
 
 class RecordTable(Table, ABC):

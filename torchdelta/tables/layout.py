@@ -45,8 +45,9 @@ class Layout:
         """Whether `value`, from an optimizer's state for the weight, has one row for each id."""
         return (
             isinstance(value, torch.Tensor)
+            and value.ndim > 0
             and value.layout is torch.strided
-            and value.shape[:1] == self._weight.shape[:1]
+            and value.shape[0] == self._weight.shape[0]
         )
 
     def by_row(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -73,6 +74,8 @@ class Layout:
 
 
 def is_distributed(value: Any) -> bool:
+    if type(value) in (torch.Tensor, nn.Parameter):
+        return False
     return isinstance(value, ShardedTensor) or is_dtensor(value)
 
 

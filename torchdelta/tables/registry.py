@@ -37,8 +37,26 @@ def find_tables(model: nn.Module) -> dict[str, Table]:
     return tables
 
 
+class TableFinder:
+    """`find_tables` for one model. It gives the same dict for as long as no module has changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._tables = model, dict[str, Table]()
+        self._seen: list[object] = []
+
+    def find(self) -> dict[str, Table]:
+        seen: list[object] = []
+        for name, module in self._model.named_modules(remove_duplicate=False):
+            seen += name, module, type(weight := module._parameters.get("weight")), id(weight)
+        if seen != self._seen:
+            self._tables, self._seen = find_tables(self._model), seen
+        return self._tables
+
+
 def plain_name(model: nn.Module, name: str) -> str:
     """A module's or tensor's qualified name, without the parts that wrappers add."""
+    if "module" not in name and _WRAPPED[0] not in name:
+        return name
     kept = []
     module: nn.Module | None = model
     for part in name.split("."):

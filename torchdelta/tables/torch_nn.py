@@ -10,6 +10,8 @@ from torch import nn
 
 from torchdelta.tables.base import RowTable, Table
 
+_OWN_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
+
 
 def tables_in(module: nn.Module) -> Iterator[tuple[str, Table]]:
     if is_torch_table(module):
@@ -35,7 +37,7 @@ class TorchTable(RowTable):
     def looked_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
         """The rows that a call of the module reads, or None if its arguments do not tell."""
         # A subclass with a forward of its own may hash or shift its input first.
-        if type(self.module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+        if type(self.module).forward not in _OWN_FORWARDS:
             return None
         ids = args[0] if args else kwargs.get("input")
         if not isinstance(ids, torch.Tensor):

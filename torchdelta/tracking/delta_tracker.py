@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchdelta import interrupts
-from torchdelta.arrays import Ints
+from torchdelta.arrays import Ints, sparse_rows_of_each
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.tables.base import RecordTable, RowTable, Table, takes_raw_ids
 from torchdelta.tables.optimizers import is_wrapper, with_wrapped, working_optimizers
-from torchdelta.tables.registry import find_tables
+from torchdelta.tables.registry import TableFinder
 from torchdelta.tracking.audit import Audit
 from torchdelta.tracking.base import (
     HOOK_CONSUMERS,
@@ -72,7 +72,11 @@ class DeltaTracker(ModelDeltaTracker):
         self.model, self.optimizers = model, _optimizer_list(optimizer)
         self._working = with_wrapped(working_optimizers(model, self.optimizers))
         self._ids_of, self._mode = ids, mode
+        self._finder = TableFinder(model)
+        self._tables: dict[str, Table] | None = None
         self._trackers: dict[str, TableTracker] = {}
+        self._unfused: list[RowTracker] = []  # Those whose updates are an optimizer's steps.
+        self._stepping: dict[int, list[RowTracker]] = {}  # By the `id` of the optimizer.
         self._audits: dict[str, Audit] | None = {} if audit else None
         self._consumers: list[str] = []
         self._follow_tables()
@@ -164,12 +168,22 @@ class DeltaTracker(ModelDeltaTracker):
             self._trackers[name].roll_back(delta.consumer, ids, delta.states.get(name))
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
-        for tracked, group in self._stepped_by(optimizer):
-            tracked.before_step(optimizer, group)
+        stepped, sparse, gradients = list[RowTracker](), [], []
+        self._stepping[id(optimizer)] = stepped
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        for tracked in () if is_wrapper(optimizer) else self._unfused:
+            if group := groups.get(id(tracked.table.weight)):
+                stepped.append(tracked)
+                if (gradient := tracked.before_step(optimizer, group)) is not None:
+                    sparse.append(tracked)
+                    gradients.append(gradient)
+        for tracked, ids in zip(sparse, sparse_rows_of_each(gradients), strict=True):
+            tracked.mark(ids)
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
-        for tracked, _ in self._stepped_by(optimizer):
-            tracked.after_step(optimizer)
+        with torch.no_grad():  # In which the flags are set faster.
+            for tracked in self._stepping.pop(id(optimizer), ()):
+                tracked.after_step(optimizer)
 
     def _take(self, consumer: str) -> Delta:
         compared = frozenset(
@@ -185,7 +199,9 @@ class DeltaTracker(ModelDeltaTracker):
 
     def _follow_tables(self) -> None:
         """A module that has replaced another, or is new, is dirty all over for every consumer."""
-        tables, earlier, trackers = find_tables(self.model), self._trackers, {}
+        if (tables := self._finder.find()) is self._tables:
+            return
+        earlier, trackers = self._trackers, {}
         self._names = TableNames(tables)
         readers = Counter(map(_weight_id, tables.values()))
         for name, table in tables.items():
@@ -200,21 +216,14 @@ class DeltaTracker(ModelDeltaTracker):
             if self._audits is not None:
                 self._audits[name] = Audit(tracked)
         self._trackers = trackers  # At once, since the fetching thread reads it.
+        by_row = (tracked for tracked in trackers.values() if isinstance(tracked, RowTracker))
+        self._unfused, self._tables = [each for each in by_row if not each.table.fused], tables
 
     def _new_tracker(self, name: str, table: Table, *, shared: bool) -> TableTracker:
         if isinstance(table, RowTable):
             return RowTracker(name, table, self._working, shared=shared)
         assert isinstance(table, RecordTable)
         return RecordTracker(name, table)
-
-    def _stepped_by(self, optimizer: Optimizer) -> Iterator[tuple[RowTracker, dict[str, Any]]]:
-        if is_wrapper(optimizer):
-            return
-        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        for tracked in self._trackers.values():
-            if isinstance(tracked, RowTracker) and not tracked.table.fused:  # noqa: SIM102
-                if group := groups.get(id(tracked.table.weight)):
-                    yield tracked, group
 
     def _catch_up(self, consumer: str) -> None:
         if consumer not in self._consumers:
@@ -225,16 +234,19 @@ class DeltaTracker(ModelDeltaTracker):
             )
         with interrupts.deferred():
             self._follow_tables()
-            tables = [t.table for t in self._trackers.values() if isinstance(t, RowTracker)]
+            by_row = [t for t in self._trackers.values() if isinstance(t, RowTracker)]
             stepped = [p for each in self._working for p in parameters_of(each)]
             # An update of one of two such parameters would pass for an update of the other.
-            tied = overlapping([*stepped, *(table.weight for table in tables)])
+            tied = overlapping([*stepped, *(each.table.weight for each in by_row)])
+            for each in by_row if tied else ():
+                if id(each.table.weight) in tied:
+                    each.outside.doubt()
             for tracked in self._trackers.values():
-                if isinstance(tracked, RowTracker) and id(tracked.table.weight) in tied:
-                    tracked.outside.doubt()
                 tracked.notice_outside_writes()
 
     def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:
+        if self._mode is not TrackingMode.EMBEDDING:
+            return {}
         found = {name: tracked.first_values(consumer) for name, tracked in self._trackers.items()}
         return {name: values for name, values in found.items() if values is not None}
 

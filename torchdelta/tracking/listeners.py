@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,13 +14,15 @@ class WeakHook:
     A tracked model that was pickled names this class, so it must stay in this module.
     """
 
-    def __init__(self, method: Callable[..., None] | None = None) -> None:
-        self._method = method and weakref.WeakMethod(method)
+    def __init__(self, method: Any = None) -> None:
+        # Apart, since a WeakMethod takes longer to call than most of these methods do.
+        self._owner = method and weakref.ref(method.__self__)
+        self._function = method and method.__func__
 
     def __call__(self, *args: Any) -> None:
         # Tracing would break the graph here. The gradients name the same rows, at the step.
-        if not torch.compiler.is_compiling() and self._method and (method := self._method()):
-            method(*args)
+        if not torch.compiler.is_compiling() and self._owner and (owner := self._owner()):
+            self._function(owner, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeakHook, ()

@@ -11,6 +11,7 @@ from torchdelta.arrays import Ints, sparse_rows
 from torchdelta.tracking.bits import rows_with_bits
 
 _USE_SPARSE = "Build the table with sparse=True, and train it with SGD, Adagrad or SparseAdam."
+_BY_ROW = (optim.SGD, optim.Adagrad, optim.SparseAdam)
 _ROW_WISE_ADAGRAD = ("torchrec.optim.rowwise_adagrad", "RowWiseAdagrad")
 
 
@@ -19,8 +20,7 @@ def why_every_row_moves(
 ) -> str | None:
     """The cause and the cure, or None if the step moves only the rows that have a gradient."""
     kind = type(optimizer)  # Exact, because a subclass may do anything.
-    is_row_wise = (kind.__module__, kind.__name__) == _ROW_WISE_ADAGRAD
-    if kind not in (optim.SGD, optim.Adagrad, optim.SparseAdam) and not is_row_wise:
+    if kind not in _BY_ROW and (kind.__module__, kind.__name__) != _ROW_WISE_ADAGRAD:
         return f"{kind.__name__} may move rows that have no gradient. {_USE_SPARSE}"
     for option in ("momentum", "weight_decay"):
         if group.get(option):

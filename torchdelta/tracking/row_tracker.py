@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from torchdelta.arrays import Ints, all_below
-from torchdelta.tables.base import RowTable, SlotTable
+from torchdelta.tables.base import RowTable
 from torchdelta.tables.optimizers import state_of
 from torchdelta.tables.torch_nn import TorchTable, lookup_writes
 from torchdelta.tracking.base import HOOK_CONSUMERS
@@ -97,7 +97,7 @@ class RowTracker(TableTracker):
         self.mark(ids)
 
     def declare_edited(self, ids: Ints | None) -> None:
-        self._refresh()
+        self.table.refresh()
         (self.outside.excuse_all if ids is None else self.outside.excuse_rows)(self.tensors())
         self.declare(ids)
         for detector in self.outside.detectors:  # Native code leaves the flag standing.
@@ -174,7 +174,7 @@ class RowTracker(TableTracker):
             logger.warning("Table %r is written whole in every version: %s", self.name, reason)
 
     def notice_outside_writes(self) -> None:
-        self._refresh()
+        self.table.refresh()
         self._check_tensors()
         if self._lookups:
             self._mark_lookups()
@@ -185,23 +185,27 @@ class RowTracker(TableTracker):
         rows = {key: self.table.layout.by_row(tensor) for key, tensor in self.tensors().items()}
         self.outside.find(rows, self.dirty, self.mark, compares=not self._moves_all_over)
 
-    def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
-        weight = self.table.weight
-        if not self.outside.is_in_use or weight is not self._weight:
+    def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> torch.Tensor | None:
+        """Returns a sparse gradient whose rows the caller is to `mark`, with other tables'."""
+        weight, outside = self.table.weight, self.outside
+        if not outside.is_in_use or weight is not self._weight:
             self._start_use()
         state = state_of(optimizer, weight)
-        self.outside.before_update([weight, *filter(self.table.layout.has_rows, state.values())])
+        outside.before_update([weight, *filter(_is_array, state.values())])
         if self._state_size is None:
             WriteDetector.of(weight).learn_holders(weight)
-        self._state_size = len(state)
-        gradient, self._lookups = weight.grad, []
+        gradient, self._state_size = weight.grad, len(state)
+        self._lookups.clear()
         reason = self._why_whole(optimizer, group, gradient)
         self._moves_all_over = reason is not None
         if reason:
             self.mark_all(reason)
         elif gradient is not None:
             self._had_dense_gradient = not gradient.is_sparse
+            if not self._had_dense_gradient:
+                return gradient
             self.mark(rows_with_gradient(self.table.layout.by_row(gradient)))
+        return None
 
     def after_step(self, optimizer: Optimizer) -> None:
         self.outside.after_update()
@@ -215,10 +219,6 @@ class RowTracker(TableTracker):
         if self.table.fused and self.table.fused.moves_every_row:
             self.mark_all("its fused optimizer averages all rows. Use one that does not.")
         self.mark(rows)
-
-    def _refresh(self) -> None:
-        if isinstance(self.table, SlotTable):
-            self.table.refresh()
 
     def _start_use(self) -> None:
         self._check_tensors()
@@ -247,17 +247,16 @@ class RowTracker(TableTracker):
         return why_every_row_moves(optimizer, group, gradient)
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        table, weight = self.table, self.table.weight
-        assert isinstance(table, TorchTable)
-        writes = lookup_writes(table)
+        table: TorchTable = self.table  # type: ignore[assignment]
+        weight, writes = table.weight, table.module.max_norm is not None
         if writes:
             self.outside.before_update([])  # In case the last lookup raised.
         trains = weight.requires_grad and torch.is_grad_enabled()
         # `functional_call` puts another tensor in the weight's place for a moment.
         if weight is not self._weight or not (trains or writes):
             return
-        if trains and (thread := threading.current_thread()) is not self._trainer:
-            self._change_trainer(thread)
+        if trains and threading.current_thread() is not self._trainer:
+            self._change_trainer(threading.current_thread())
         if (found := table.looked_up(args, kwargs)) is None:
             return
         if table.module.sparse and not (writes or self._first_values or self._had_dense_gradient):
@@ -320,6 +319,10 @@ class RowTracker(TableTracker):
             self._used_elsewhere = not self._looked_up[rows_with_gradient(gradient)].all()
         else:
             self._used_elsewhere = bool(self.table.module.sparse)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and value.layout is torch.strided
 
 
 def _is_ours(hook: object) -> bool:

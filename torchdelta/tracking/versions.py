@@ -49,11 +49,12 @@ class GradientVersion(NamedTuple):
 def overlapping(parameters: Iterable[torch.Tensor]) -> set[int]:
     """The `id` of each parameter that shares memory with another, as when tied through `.data`."""
     by_storage: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
-    for each in parameters:
-        if is_dense(each):
-            by_storage.setdefault(each.untyped_storage(), {})[id(each)] = each
+    first: dict[torch.UntypedStorage, torch.Tensor] = {}
+    for each in filter(is_dense, {id(each): each for each in parameters}.values()):
+        if (other := first.setdefault(storage := each.untyped_storage(), each)) is not each:
+            by_storage.setdefault(storage, {id(other): other})[id(each)] = each
     found = set()
-    for sharing in (group for group in by_storage.values() if len(group) > 1):
+    for sharing in by_storage.values():
         extents = sorted((*_extent(each), key) for key, each in sharing.items() if each.numel())
         reaches = itertools.accumulate(((end, key) for _, end, key in extents), max)
         for (reach, earlier), (start, _, key) in zip(reaches, extents[1:], strict=False):

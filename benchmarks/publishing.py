@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 
 import numpy as np
 import torch
-from workload import EVERY, Workload, adagrad, ids_of, model_bytes, train_step
+from measuring import Results, seconds
+from workload import EVERY, Workload, adagrad, model_bytes, train_step
 
 import torchdelta as td
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.log import VersionLog
 
-DELAY_TARGET, SAVING_TARGETS = 0.25, {None: 45, "int8": 130}
 REQUEST_IDS, REQUEST_GAP, DEADLINE = 16, 0.002, 300
 
 
@@ -48,22 +51,42 @@ def receive(pipe: Connection):
     return pipe.recv()
 
 
+def write_and_read(path: str, content: np.ndarray, room: np.ndarray) -> None:
+    with open(path, "wb", buffering=0) as file:
+        file.write(content)
+        os.fsync(file.fileno())
+    with open(path, "rb", buffering=0) as file:
+        file.readinto(room)
+
+
 def train(workload: Workload, path: str, options: argparse.Namespace, pipe: Connection):
-    """Returns the model's size, and the time of each boundary that was published."""
-    model, boundaries = workload.model(), {}
+    """Returns the model's size, the time of each boundary that was published, and the peer's times.
+
+    Halfway between two versions, a thread writes and reads as many bytes, beside training too.
+    """
+    model, boundaries, bare = workload.model(), {}, []
     optimizer = adagrad(model)
-    tracker = td.DeltaTracker(model, optimizer, ids=ids_of)
+    tracker = td.DeltaTracker(model, optimizer)
     publisher = td.DeltaPublish(path, tracker, every=EVERY, dtype=options.dtype)
     publisher.publish(0)
     pipe.send(True)
     receive(pipe)  # The replica has the base.
-    source = workload.batches(options.versions * EVERY)
-    with td.FullSync(source, tracker=tracker, hooks=[publisher]) as batches:
+    source, content = list(workload.batches(options.versions * EVERY)), None
+    with (
+        td.FullSync(source, tracker=tracker, hooks=[publisher]) as batches,
+        ThreadPoolExecutor(1) as thread,
+        tempfile.TemporaryDirectory(dir=options.dir) as folder,
+    ):
         for batch in batches:
             train_step(model, optimizer, batch)
             if batches.step % EVERY == 0:
                 boundaries[batches.step] = time.monotonic()  # One clock for all processes.
-    return model_bytes(model), boundaries
+            elif batches.step % EVERY == EVERY // 2 and publisher.stats()["step"]:
+                if content is None:
+                    content = np.ones((2, publisher.stats()["bytes"]), np.uint8)
+                file = f"{folder}/{batches.step}"
+                bare.append(thread.submit(seconds, write_and_read, file, *content))
+    return model_bytes(model), boundaries, [each.result() for each in bare]
 
 
 def main() -> None:
@@ -79,7 +102,7 @@ def main() -> None:
         arguments = workload, path, options.versions * EVERY, theirs
         replica = context.Process(target=serve, args=arguments, daemon=True)
         replica.start()
-        whole, boundaries = train(workload, path, options, ours)
+        whole, boundaries, bare = train(workload, path, options, ours)
         served, waits = receive(ours)
         replica.join(DEADLINE)
         later = list(VersionLog(path).manifests())[1:]
@@ -93,23 +116,25 @@ def main() -> None:
     stored = np.mean([manifest.nbytes for manifest in later])
     bases = sum(manifest.kind == "base" for manifest in later)
     gap = np.median(np.diff(list(boundaries.values())))
-    target = SAVING_TARGETS.get(options.dtype)
     print(f"{len(later)} versions, {1000 * gap:.0f} ms apart, as {options.dtype or 'lossless'}")
-    print(f"boundary to served: {spread(delays)} (target: p99 under {1000 * DELAY_TARGET:.0f} ms)")
+    print(f"boundary to served: {spread(delays)}")
+    pairs, add = (
+        (delays[-len(bare) :], "a bare write and read", bare, "ms"),
+        Results("publishing").add,
+    )
+    add("boundary to served", *pairs)
+    add("boundary to served, p99", *pairs, at_most=1.5, average=partial(np.percentile, q=99))
     print(f"a reader's wait, of {len(waits):,}: {spread(waits)}")
     print(f"the whole model: {whole / 1e6:,.0f} MB")
-    print(
-        f"read by the replica: {sent / 1e6:.1f} MB a version, {whole / sent:.0f} times fewer"
-        + (f" (target: {target})" if target else "")
-    )
+    print(f"read by the replica: {sent / 1e6:.1f} MB a version, {whole / sent:.0f} times fewer")
     print(
         f"written, with {bases} new bases: {stored / 1e6:.1f} MB a version, "
         f"{whole / stored:.0f} times fewer"
     )
 
 
-def spread(seconds: list[float]) -> str:
-    median, p99, most = 1000 * np.percentile(seconds, [50, 99, 100])
+def spread(times: list[float]) -> str:
+    median, p99, most = 1000 * np.percentile(times, [50, 99, 100])
     return f"median {median:.1f} ms, p99 {p99:.1f} ms, longest {most:.1f} ms"
 
 

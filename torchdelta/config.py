@@ -13,7 +13,7 @@ class Config:
     share_bytes: int = 1 << 20  # The least of a replicated tensor that is worth another writer.
     block_bytes: int = 32 << 20  # What a reader holds at a time of a model that may not fit.
     parallel_bytes: int = 8 << 20  # Below this, starting a thread costs more than it saves.
-    split_bytes: int = 4 << 20  # From here on, threads share the copy of one chunk.
+    split_bytes: int = 4 << 20  # From here on, threads share the filling of one tensor.
     manifest_bytes: int = 256 << 20
     state_bytes: int = 256 << 20
     plan_bytes: int = 64 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdelta.storage.tensors import Shard
+from torchdelta.storage.tensors import Shard, intersect
 from torchdelta.tables.base import RowTable
 from torchdelta.tables.layout import Layout, is_dtensor, local_part, placement_of
 from torchdelta.tables.registry import find_tables, plain_name
@@ -99,11 +99,6 @@ def _added(
     values = values.to_dense()
     total = torch.zeros(like.shape, dtype=values.dtype) if total is None else total.to_dense()
     for target, start in _blocks(total, corners):
-        ours, theirs = [], []
-        for first, size, at, extent in zip(corner, values.shape, start, target.shape, strict=True):
-            begin = max(first, at)
-            end = max(begin, min(first + size, at + extent))
-            ours.append(slice(begin - at, end - at))
-            theirs.append(slice(begin - first, end - first))
+        ours, theirs = intersect(start, target.shape, corner, values.shape)
         target[tuple(ours)] += values[tuple(theirs)]
     return total

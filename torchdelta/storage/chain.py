@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
 from torchdelta import interrupts
-from torchdelta._compat import drop_write_flag
 from torchdelta.config import CONFIG
 from torchdelta.errors import TorchDeltaError, describe
 from torchdelta.storage import json_text, tagged
@@ -18,6 +17,7 @@ from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chunks import Chunk, load_checked
 from torchdelta.storage.codecs import LOSSLESS
 from torchdelta.storage.directory import check_limit
+from torchdelta.storage.filling import fill
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import ChunkMetadata, File, Manifest
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
@@ -121,18 +121,18 @@ class Chain:
         """
         for name in sinks.keys() & self.plan.replaced:
             sinks[name].clear()
-        tensors = [shard.tensor for shards in targets.values() for shard in shards]
-        on_cpu = all(tensor.is_cpu for tensor in tensors)
-        for tensor in tensors:
-            drop_write_flag(tensor)
-        for index, file in enumerate(self.files):
-            chunks, threads = self._open(index), threads_to_copy(file.nbytes if on_cpu else 0)
-            runs = [run for chunk in chunks for run in chunk.split(threads)]
-            in_parallel(partial(_copy, targets), runs, threads)
-            for chunk in chunks:
-                if chunk.metadata.tensor in sinks:
-                    self._pour(chunk, sinks[chunk.metadata.tensor])
-            self._held[index] = None
+        on_cpu = all(shard.tensor.is_cpu for shards in targets.values() for shard in shards)
+        threads = threads_to_copy(sum(file.nbytes for file in self.files) if on_cpu else 0)
+
+        def chunks() -> Iterator[Chunk]:
+            for index in range(len(self.files)):
+                opened, self._held[index] = self._open(index), None
+                for chunk in opened:
+                    if chunk.metadata.tensor in sinks:
+                        self._pour(chunk, sinks[chunk.metadata.tensor])
+                    yield chunk
+
+        fill(chunks(), targets, threads)
 
     def rows_written(self, names: set[str]) -> torch.Tensor | None:
         """The rows of those tensors that `fill` is to write, or None if it writes whole blocks."""
@@ -192,8 +192,3 @@ class Chain:
         file = self.files[index]
         entries = self.log.load(file, check=False)
         return [Chunk.of(metadata, entries, self.manifest) for metadata in file.chunks]
-
-
-def _copy(targets: Mapping[str, Sequence[Shard]], chunk: Chunk) -> None:
-    for shard in targets.get(chunk.metadata.tensor, ()):
-        chunk.copy_into(*shard)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from torchdelta.config import CONFIG
+from torchdelta.arrays import Ints
 from torchdelta.errors import Damaged
 from torchdelta.storage.codecs import LOSSLESS, Codec, Parts
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import ChunkMetadata, File, Manifest
-from torchdelta.storage.tensors import Spec
+from torchdelta.storage.tensors import Spec, intersect
 
 
 class Chunk(NamedTuple):
@@ -42,46 +42,36 @@ class Chunk(NamedTuple):
     def rows(self, which: slice) -> Parts:
         return {suffix: part[which] for suffix, part in self.parts.items()}
 
-    def split(self, count: int) -> Iterator[Chunk]:
-        """Into so many runs of rows, unless it is small."""
-        offset, shape = self.metadata.offset, self.metadata.shape
-        if count == 1 or not shape or self.parts[""].nbytes < CONFIG.split_bytes:
-            yield self
-            return
-        for start, stop in itertools.pairwise(shape[0] * n // count for n in range(count + 1)):
-            ids = None if self.ids is None else self.ids[start:stop]
-            corner = (offset[0] + start, *offset[1:]) if ids is None else offset
-            metadata = replace(self.metadata, offset=corner, shape=(stop - start, *shape[1:]))
-            yield Chunk(metadata, ids, self.rows(slice(start, stop)), self.codec)
-
     def between(self, first: int, last: int) -> slice:
         """The place of those ids, both included, among its own."""
         assert self.ids is not None
         ids = self.ids.numpy()
         return slice(int(ids.searchsorted(first)), int(ids.searchsorted(last, "right")))
 
-    def copy_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
-        """Writes what falls within `target`, which is the block at `corner` of the tensor."""
+    def copy_into(
+        self, target: torch.Tensor, corner: Sequence[int], only: NDArray[np.bool_] | None = None
+    ) -> int:
+        """Writes what falls within `target`, which is the block at `corner` of the tensor.
+
+        Of a patch's rows in there, it writes `only` some. Returns the bytes that it has read.
+        """
         if not target.dim():
-            target.copy_(self.parts[""])
-            return
-        ours, theirs = [], []
-        for first, size, start, extent in zip(
-            self.metadata.offset, self.metadata.shape, corner, target.shape, strict=True
-        ):
-            begin, end = max(first, start), min(first + size, start + extent)
-            ours.append(slice(begin - first, max(begin, end) - first))
-            theirs.append(slice(begin - start, max(begin, end) - start))
+            return target.copy_(self.parts[""]).nbytes
+        ours, theirs = intersect(self.metadata.offset, self.metadata.shape, corner, target.shape)
         if self.ids is not None:
             ours[0], theirs[0] = self.between(corner[0], corner[0] + len(target) - 1), slice(None)
         if any(part.start >= part.stop for part in ours):
-            return
+            return 0
         rows = self.codec.decode(self.rows(ours[0]), target.dtype)[(slice(None), *ours[1:])]
         target = target[tuple(theirs)]
         if self.ids is None:
-            target.copy_(rows)
-        else:
-            _scatter(target, self.ids[ours[0]] - corner[0], rows)
+            return target.copy_(rows).nbytes
+        ids, nbytes = self.ids.numpy()[ours[0]] - corner[0], rows.nbytes
+        if only is not None:
+            places = np.flatnonzero(only)
+            ids, rows = ids.take(places), rows.index_select(0, torch.from_numpy(places))
+        _scatter(target, ids, rows)
+        return nbytes
 
     def copy_encoded_into(self, strip: Chunk) -> None:
         """The same without decoding. It has all of the strip's columns, or none."""
@@ -96,17 +86,17 @@ class Chunk(NamedTuple):
             Chunk(metadata, self.ids, {"": part}, LOSSLESS).copy_into(strip.parts[suffix], corner)
 
 
-def _scatter(target: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+def _scatter(target: torch.Tensor, ids: Ints, rows: torch.Tensor) -> None:
     if target.is_cpu and target.dim() == 2 and target.stride(1) == rows.stride(1) == 1:
         # Readers wait for this. Torch copies number by number, at half the speed of row by row.
         row = np.dtype((np.void, target.shape[1] * target.itemsize))
         into, values = (
             t.detach().view(torch.uint8).numpy().view(row)[:, 0] for t in (target, rows)
         )
-        into[ids.numpy()] = values
+        into[ids] = values
         torch.autograd.graph.increment_version(target)  # By which a tracker learns of the write.
     else:
-        target.index_copy_(0, ids.to(target.device), rows.to(target.device))
+        target.index_copy_(0, torch.from_numpy(ids).to(target.device), rows.to(target.device))
 
 
 def load_checked(log: VersionLog, manifest: Manifest, file: File) -> dict[str, torch.Tensor]:

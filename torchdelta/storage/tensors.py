@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -78,6 +78,19 @@ class Shard(NamedTuple):
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> Shard:
         return cls(tensor, (0,) * tensor.dim())
+
+
+def intersect(
+    corner: Sequence[int], shape: Sequence[int], other: Sequence[int], other_shape: Sequence[int]
+) -> tuple[list[slice], list[slice]]:
+    """Where what two blocks have in common lies in the first, and in the other."""
+    ours, theirs = [], []
+    for first, size, start, extent in zip(corner, shape, other, other_shape, strict=True):
+        begin = max(first, start)
+        end = max(begin, min(first + size, start + extent))
+        ours.append(slice(begin - first, end - first))
+        theirs.append(slice(begin - start, end - start))
+    return ours, theirs
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -45,8 +45,8 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/tracking.py
 	$(BIN)/python benchmarks/position.py
 	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/chart.py
 	$(BIN)/python benchmarks/publishing.py
+	$(BIN)/python benchmarks/summary.py
 
 tutorials: .venv/tutorials .venv/torchrec $(OLD_TORCHDATA)
 	@# From the root, so that the notebooks' links to the manual open.

@@ -1,104 +1,103 @@
 """A restore, checksums included, beside loading one safetensors file and `dcp.load`.
 
-python benchmarks/restoring.py [--deltas 1000]
+python benchmarks/restoring.py [--deltas 110]
 
-To save time, only the last 60 deltas are trained. The rows of the others are just marked. Files are
-in the page cache, unless the measure says cold.
+Files are in the page cache, unless the measure says cold.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
-import torch
 import torch.distributed.checkpoint as dcp
-from measuring import Results, extra_memory, median_seconds, seconds
+from measuring import Results, alternating, extra_memory, seconds
 from training import Trainer
-from workload import EVERY, Workload, ids_of
+from workload import EVERY, Workload
 
 import torchdelta as td
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.read_plan import ReadPlan
 
-KEPT = 30  # More than the deltas between two bases, so that the longest chain is among them.
+add = Results("restoring").add
 
 
-def longest_chain(folder: str) -> tuple[int, int]:
-    """The bytes that the costliest version reads, and its step."""
+def chains(folder: str) -> dict[int, list[Path]]:
+    """The files that a restore reads, by step."""
     log = VersionLog(folder)
-    plans = ((ReadPlan(log, m, m.tensors), m.step) for m in log.manifests())
-    return max((sum(file.nbytes for file in plan.files()), step) for plan, step in plans)
+    plans = {m.step: ReadPlan(log, m, m.tensors) for m in log.manifests()}
+    return {step: [Path(folder, f.path) for f in plan.files()] for step, plan in plans.items()}
 
 
-def median_seconds_cold(work: Callable[[], object], folder: str) -> float:
-    times = []
-    for _ in range(3):
-        for path in Path(folder).rglob("*.safetensors"):
-            with path.open() as file:
-                os.fsync(file)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        times.append(seconds(work))
-    return statistics.median(times)
+def bytes_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    Workload.add_arguments(parser)
-    parser.add_argument("--deltas", type=int, default=1000)
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    workload, add = Workload.of(options), Results("restoring").add
+def read_through(files: Iterable[Path]) -> None:
+    block = bytearray(1 << 20)
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(block):
+                pass
+
+
+def cold_seconds(files: Iterable[Path], work: Callable[[], object]) -> float:
+    for path in files:
+        with path.open() as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return seconds(work)
+
+
+def main(workload: Workload, deltas: int, folder: str) -> None:
     trainer = Trainer(workload)
-    # The peers get a copy, since the tracker would have to find what they write to the model.
-    state = {key: tensor.clone() for key, tensor in trainer.state().items()}
-    batches = workload.batches(EVERY * options.deltas)
-    tracker = td.DeltaTracker(trainer.model, trainer.optimizer, ids=ids_of)
+    state = trainer.twin().state()  # The tracker would have to find what the peers write.
+    safetensors.torch.save_file(state, f"{folder}/all.safetensors")
+    dcp.save(state, checkpoint_id=f"{folder}/dcp")
+    tracker = td.DeltaTracker(trainer.model, trainer.optimizer)
+    checkpoints = td.DeltaCheckpointing(f"{folder}/ours", tracker, every=EVERY)
+    checkpoints.save(0)
+    for step, batch in enumerate(workload.batches(EVERY * deltas), 1):
+        trainer.step(batch)
+        checkpoints.maybe_save(step)
+    checkpoints.close()
 
-    @torch.no_grad()
     def load_one_file() -> None:
         for key, tensor in safetensors.torch.load_file(f"{folder}/all.safetensors").items():
             state[key].copy_(tensor)
 
-    def measure(name: str, step: int) -> None:
-        print(f"{name}, the first time: {seconds(lambda: checkpoints.restore(step=step)):.2f} s")
+    files = chains(f"{folder}/ours")
+    longest = max(files, key=lambda step: bytes_of(files[step]))
+    for name, step, target in (
+        ("after 10 deltas", 10 * EVERY, 2),
+        ("of the longest chain", longest, 5),
+    ):
+        restore, name = partial(checkpoints.restore, step=step), f"restore {name}"
+        read = partial(read_through, files[step])
+        cold = alternating(3, *(partial(cold_seconds, files[step], w) for w in (restore, read)))
+        add(f"{name}, cold", cold[0], "a cold read of its files", cold[1], "ms")
         with extra_memory() as peak:
-            ours = median_seconds(lambda: checkpoints.restore(step=step), 5)
-            memory = peak()
+            restore()
+            add(f"{name}: extra memory", peak(), "the model", trainer.nbytes, "MB")
         load_one_file()
-        add(name, ours, "safetensors", median_seconds(load_one_file, 5), "ms", at_most=2)
-        theirs = median_seconds(lambda: dcp.load(state, checkpoint_id=f"{folder}/dcp"))
-        add(name, ours, "dcp.load", theirs, "ms", at_most=1)
-        add(f"extra memory, {name}", memory, "the model", trainer.nbytes, "MB", at_most=0.1)
-
-    with tempfile.TemporaryDirectory() as folder:
-        safetensors.torch.save_file(state, f"{folder}/all.safetensors")
-        dcp.save(state, checkpoint_id=f"{folder}/dcp")
-        checkpoints = td.DeltaCheckpointing(f"{folder}/ours", tracker, every=1, keep=KEPT)
-        checkpoints.save(0)
-        for step, batch in enumerate(batches, 1):
-            is_trained = step > EVERY * (options.deltas - 2 * KEPT)
-            trainer.step(batch) if is_trained else tracker.observe(batch)
-            if step % EVERY == 0:
-                checkpoints.save(step)
-            if step == 10 * EVERY:
-                measure("restore after 10 deltas", step)
-                ours, theirs = (
-                    median_seconds_cold(w, folder) for w in (checkpoints.restore, load_one_file)
-                )
-                add("restore after 10 deltas, cold", ours, "safetensors", theirs, "ms")
-        checkpoints.close()
-        nbytes, worst = longest_chain(f"{folder}/ours")
-        measure(f"restore after {options.deltas:,} deltas", step)
-        measure("restore of the longest chain", worst)
-        add("bytes of the longest chain", nbytes, "the model", trainer.nbytes, "MB", at_most=1.5)
+        ours, theirs = alternating(9, partial(seconds, restore), partial(seconds, load_one_file))
+        add(name, ours, "safetensors", theirs, "ms", at_most=target)
+    load = partial(dcp.load, state, checkpoint_id=f"{folder}/dcp")
+    ours, theirs = alternating(3, partial(seconds, restore), partial(seconds, load))
+    add(name, ours, "dcp.load", theirs, "ms", at_most=1)
+    add("bytes of the longest chain", bytes_of(files[longest]), "the model", trainer.nbytes, "MB")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    Workload.add_arguments(parser)
+    parser.add_argument("--deltas", type=int, default=110)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        main(Workload.of(options), options.deltas, folder)

@@ -6,6 +6,7 @@ python benchmarks/saving.py [--checkpoints 200] [steady] [first] [peers]
 from __future__ import annotations
 
 import argparse
+import hashlib
 import tempfile
 import threading
 import warnings
@@ -90,6 +91,26 @@ def measure_steady(workload: Workload, folder: str, count: int) -> tuple[Any, ..
         return ours, theirs, peak(), trainer.nbytes
 
 
+def measure_cores(workload: Workload) -> tuple[Any, ...]:
+    """Whether the cores are independent: the other hashes one block that stays in its cache."""
+    trainer, batches, block = Trainer(workload), workload.batches(200), bytes(1 << 16)
+
+    def beside_hashing() -> float:
+        is_over = threading.Event()
+
+        def keep_busy() -> None:
+            while not is_over.is_set():
+                hashlib.pbkdf2_hmac("sha256", block, b"", 50_000)  # It lets go of the GIL.
+
+        (thread := threading.Thread(target=keep_busy)).start()
+        took = seconds(trainer.step, next(batches))
+        is_over.set(), thread.join()
+        return took
+
+    busy, alone = alternating(100, beside_hashing, lambda: seconds(trainer.step, next(batches)))
+    return busy, "one alone", alone
+
+
 def measure_first(workload: Workload, folder: str) -> tuple[float, float, float]:
     trainer, batches = Trainer(workload), list(workload.batches(2 * FIRST_EVERY))
     gather = Plain(trainer, batches, FIRST_EVERY)()[-1]
@@ -147,6 +168,7 @@ def steady(workload: Workload, folder: str, options: argparse.Namespace) -> None
         f"  Of {lost:.1f} ms more, the trainer runs for {running:.1f}, waits for a core for "
         f"{queued:.1f}, and for the GIL or a lock for {lost - running - queued:.1f}."
     )
+    add("a step beside a busy thread", *in_a_new_process(measure_cores, workload), "ms")
     add("stall at the boundary", us["stall"], "a bare gather", gather, "ms", at_most=0.2)
     add("all waits", us["wait"], "a bare gather", gather, "ms", at_most=0.6)
     add("the longest wait", us["wait"].max(), "the median", np.median(us["wait"]), "ms")

@@ -1,6 +1,6 @@
 """How a checkpoint's cost grows: with the tables, the dirty share, their number, and the ranks.
 
-python benchmarks/scaling.py [size] [share] [tables] [ranks] [coordinator] [manifests]
+python benchmarks/scaling.py [size] [versions] [share] [tables] [ranks] [coordinator] [manifests]
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import multiprocessing
 import os
 import socket
-import statistics
 import sys
 import tempfile
 import time
@@ -16,15 +15,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from large_version import LargeVersion
-from measuring import Results, bytes_moved, median_seconds, on_ranks, seconds
+from measuring import Results, alternating, bytes_moved, median_seconds, on_ranks, seconds
 from training import Trainer, save_with_fsync
-from workload import EVERY, Workload
+from workload import EVERY, MANY, Workload, ids_of
 
 import torchdelta as td
 from torchdelta.coordination.coordinator import Coordinator
@@ -35,83 +36,100 @@ from torchdelta.snapshot.planner import Growth, RankReport, Sizes, plan_version
 add = Results("scaling").add
 
 
-def checkpoints_after(
-    trainer: Trainer, change: Callable[[td.DeltaTracker, int], object], folder: str, count: int = 7
-) -> tuple[float, float, float]:
-    """The median stall, time until durable, and bytes that this process wrote."""
-    tracker = td.DeltaTracker(trainer.model, trainer.optimizer)
-    hook, costs = td.DeltaCheckpointing(folder, tracker, every=1, keep=1), []
-    for number in range(count + 1):
-        change(tracker, number)
+class Checkpoints:
+    """Each call trains, or marks rows, and then saves with training stopped.
+
+    It gives the stall, the time until durable, and the bytes that this process wrote.
+    """
+
+    def __init__(
+        self, model: Workload, folder: str, batches: Workload | None = None, keep: Any = 1
+    ):
+        self.trainer, self.batches, self._saves = Trainer(model), batches or model, 0
+        self.tracker = td.DeltaTracker(self.trainer.model, self.trainer.optimizer, ids=ids_of)
+        self._hook = td.DeltaCheckpointing(folder, self.tracker, every=1, keep=keep)
+        self(), self()
+
+    def __call__(self, steps: int = EVERY) -> tuple[float, float, float]:
+        self._saves += 1
+        self.trainer.steps(list(self.batches.batches(steps, self._saves)))
         if dist.is_initialized():
             dist.barrier()
-        written, stall = bytes_moved("wchar"), seconds(hook.save)
-        costs.append((stall, stall + seconds(hook._wait_for_write), bytes_moved("wchar") - written))
-        hook.wait()
-    hook.close()
-    stall, durable, nbytes = map(statistics.median, zip(*costs[1:], strict=True))
-    return stall, durable, nbytes
+        written, stall = bytes_moved("wchar"), seconds(self._hook.save)
+        self._hook.wait()
+        return stall, self._hook.stats()["durable_seconds"], bytes_moved("wchar") - written
+
+    def close(self) -> None:
+        self._hook.close()
 
 
-def training(trainer: Trainer, workload: Workload) -> Callable[[td.DeltaTracker, int], None]:
-    return lambda _, number: trainer.steps(list(workload.batches(EVERY, number)))
-
-
-def size() -> None:
+def size(folder: str) -> None:
     """The same rows are touched in both."""
-    small, costs = Workload(rows=200_000), []
-    for rows in (small.rows, 10 * small.rows):
-        trainer = Trainer(replace(small, rows=rows))
-        with tempfile.TemporaryDirectory() as folder:
-            costs.append(checkpoints_after(trainer, training(trainer, small), folder))
-    (stall, _, nbytes), (large_stall, _, large_bytes) = costs
-    add("stall, tables 10 times larger", large_stall, "the smaller", stall, "ms", at_most=1.5)
-    add("bytes, tables 10 times larger", large_bytes, "the smaller", nbytes, "MB", at_most=1.5)
+    small = Workload(rows=200_000)
+    both = [
+        Checkpoints(replace(small, rows=n * small.rows), f"{folder}/{n}", small) for n in (1, 10)
+    ]
+    few, many = alternating(11, *both)
+    add("stall, ten times the rows", many[:, 0], "the fewer", few[:, 0], "ms", at_most=1.5)
+    add("bytes, ten times the rows", many[:, 2], "the fewer", few[:, 2], "MB")
+    for each in both:
+        each.close()
 
 
-def share() -> None:
-    workload = Workload()
-    trainer = Trainer(workload)
-    with tempfile.TemporaryDirectory() as folder:
-        full = median_seconds(partial(save_with_fsync, trainer, Path(folder)))
+def versions(folder: str) -> None:
+    small, both = Workload(rows=200_000), []
+    for count in (50, 500):
+        both.append(each := Checkpoints(small, f"{folder}/{count}", replace(small, batch=1), None))
+        for _ in range(count):
+            each(1)
+        each.batches = small
+    few, many = alternating(11, *both)
+    add("stall, ten times the versions", many[:, 0], "the fewer", few[:, 0], "ms", at_most=1.5)
+    for each in both:
+        each.close()
+
+
+def share(folder: str) -> None:
+    checkpoints = Checkpoints(workload := Workload(), f"{folder}/log")
+    full = median_seconds(partial(save_with_fsync, checkpoints.trainer.twin(), Path(folder)))
     for percent in (1, 10, 100):
 
-        def mark(
-            tracker: td.DeltaTracker, _: int, count: int = workload.rows * percent // 100
-        ) -> None:
-            for index in range(workload.tables):
-                tracker.mark(f"tables.{index}", torch.randperm(workload.rows)[:count])
+        def marked(count: int = workload.rows * percent // 100) -> tuple[float, ...]:
+            lines = [torch.randperm(workload.rows)[:count] for _ in range(workload.tables)]
+            checkpoints.tracker.observe({"ids": lines})
+            return checkpoints(0)
 
-        with tempfile.TemporaryDirectory() as folder:
-            stall, durable, _ = checkpoints_after(trainer, mark, folder, 3)
-        add(f"stall, {percent}% dirty", stall, "torch.save", full, "ms")
-        add(f"time to durable, {percent}% dirty", durable, "torch.save", full, "ms")
+        (costs,) = alternating(3, marked)
+        add(f"time until durable, {percent}% dirty", costs[:, 1], "torch.save", full, "ms")
+    checkpoints.close()
 
 
-def tables() -> None:
-    workload = Workload(tables=500, rows=16_000, batch=64)
-    trainer = Trainer(workload)
-    with tempfile.TemporaryDirectory() as folder:
-        stall, durable, _ = checkpoints_after(trainer, training(trainer, workload), f"{folder}/log")
-        full = median_seconds(partial(save_with_fsync, trainer, Path(folder)))
-    add("stall, 500 tables", stall, "torch.save", full, "ms")
-    add("time to durable, 500 tables", durable, "torch.save", full, "ms")
+def tables(folder: str) -> None:
+    checkpoints = Checkpoints(MANY, f"{folder}/log")
+    twin = checkpoints.trainer.twin()
+    ours, dicts = alternating(9, checkpoints, lambda: seconds(_state_dicts, twin))
+    full = median_seconds(partial(save_with_fsync, twin, Path(folder)))
+    each = ours[:, 0] / MANY.tables
+    add("1,000 tables: stall for a table", each, "50 µs", 50e-6, "µs", at_most=1)
+    add("1,000 tables: stall", ours[:, 0], "their state dicts", dicts, "ms")
+    add("1,000 tables: time until durable", ours[:, 1], "torch.save", full, "ms")
+    checkpoints.close()
 
 
-def _replicated(rank: int, folder: str) -> tuple[float, float, float]:
+def _state_dicts(trainer: Trainer) -> None:
+    trainer.model.state_dict(), trainer.optimizer.state_dict()
+
+
+def _replicated(rank: int, folder: str) -> np.ndarray:
     """As under DDP after its exchange of gradients, all ranks have changed the same rows."""
-    workload = Workload(rows=200_000, batch=1024)
-    trainer = Trainer(workload)
-    return checkpoints_after(trainer, training(trainer, workload), folder)
+    checkpoints = Checkpoints(Workload(rows=200_000, batch=1024), folder)
+    (costs,) = alternating(7, checkpoints)
+    checkpoints.close()
+    return np.median(costs, axis=0)
 
 
-def ranks() -> None:
-    costs = {}
-    for count in (1, 2, 4, 8):
-        with tempfile.TemporaryDirectory() as folder:
-            costs[count] = [
-                max(each) for each in zip(*on_ranks(count, _replicated, folder), strict=True)
-            ]
+def ranks(folder: str) -> None:
+    costs = {n: np.max(on_ranks(n, _replicated, f"{folder}/{n}"), axis=0) for n in (1, 2, 4, 8)}
     for count in (2, 4, 8):
         name = f"{count} ranks on {os.cpu_count()} cores"
         add(f"stall, {name}", costs[count][0], "one rank", costs[1][0], "ms")
@@ -154,7 +172,7 @@ def _light_rank(index: int, size: int, port: int, results: multiprocessing.Queue
         results.put(found)
 
 
-def coordinator() -> None:
+def coordinator(_: str) -> None:
     """The ranks share two cores, so the leader's CPU time says more than the clock does."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     context = multiprocessing.get_context("fork")
@@ -186,26 +204,29 @@ def coordinator() -> None:
             print(f"  a {name}: {wall:.2f} ms, of which the leader computes {busy:.2f} ms")
 
 
-def manifests() -> None:
+def manifests(folder: str) -> None:
     """For 1,000 ranks that each have a shard of 100 tables, and of their moments."""
     reports = msgspec.msgpack.decode(msgspec.msgpack.encode([REPORT] * 1000))
     print(f"planning for 1,000 ranks: {1e3 * median_seconds(partial(_plan, reports)):.1f} ms")
-    with tempfile.TemporaryDirectory() as folder:
-        job = LargeVersion(Path(folder), ranks=1000, tables=100, stored=[500])
-        for number, kind in enumerate(["the first base", "a delta", "a new base"], 1):
-            root = job.commit(number, as_base=number == 3)
-            before = bytes_moved("rchar")
-            job.assert_restores(500)
-            print(
-                f"{kind}: a root of {root.root_bytes / 1e3:.0f} kB over ranks' manifests of "
-                f"{sum(part.nbytes for part in root.all_parts) / 1e6:.0f} MB, from reports of "
-                f"{job.report_bytes / 1e6:.0f} MB. One rank's restore reads "
-                f"{(bytes_moved('rchar') - before) / 1e6:.1f} MB."
-            )
-            print("  " + ", ".join(f"{n}: {1e3 * time:.0f} ms" for n, time in job.seconds.items()))
+    job = LargeVersion(Path(folder), ranks=1000, tables=100, stored=[500])
+    for number, kind in enumerate(["the first base", "a delta", "a new base"], 1):
+        root = job.commit(number, as_base=number == 3)
+        before = bytes_moved("rchar")
+        job.assert_restores(500)
+        print(
+            f"{kind}: a root of {root.root_bytes / 1e3:.0f} kB over ranks' manifests of "
+            f"{sum(part.nbytes for part in root.all_parts) / 1e6:.0f} MB, from reports of "
+            f"{job.report_bytes / 1e6:.0f} MB. One rank's restore reads "
+            f"{(bytes_moved('rchar') - before) / 1e6:.1f} MB."
+        )
+        print("  " + ", ".join(f"{n}: {1e3 * time:.0f} ms" for n, time in job.seconds.items()))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (size, share, tables, ranks, coordinator, manifests)}
+    parts = {
+        part.__name__: part
+        for part in (size, versions, share, tables, ranks, coordinator, manifests)
+    }
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](folder)

@@ -5,7 +5,6 @@ PYTHONPATH=<torchdata 0.9.0> python benchmarks/stage.py
 
 from __future__ import annotations
 
-import statistics
 import time
 import warnings
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from measuring import Results, on_ranks
 
 import torchdelta as td
 
-BATCHES, ROUNDS = 3000, 5
+BATCHES, ROUNDS = 1000, 15
 
 
 def seconds_a_batch(stage: Iterable[int]) -> float:
@@ -28,7 +27,7 @@ def seconds_a_batch(stage: Iterable[int]) -> float:
     return (time.perf_counter() - began) / count
 
 
-def race(rank: int) -> dict[str, float]:
+def race(rank: int) -> dict[str, tuple[float, ...]]:
     warnings.simplefilter("ignore")
     from torchdata.datapipes.iter import IterableWrapper
 
@@ -41,11 +40,11 @@ def race(rank: int) -> dict[str, float]:
         }
         rounds = [list(map(seconds_a_batch, stages.values())) for _ in range(ROUNDS)]
     theirs.shutdown()
-    return dict(zip(stages, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return dict(zip(stages, zip(*rounds, strict=True), strict=True))
 
 
 if __name__ == "__main__":
     add, (found, _) = Results("stage").add, on_ranks(2, race)
     add("FullSync", found["ours"], "torchdata's", found["theirs"], "µs", at_most=0.25)
     add("FullSync, prefetch=16", found["deep"], "torchdata's", found["theirs"], "µs")
-    add("FullSync, on demand", found["on demand"], "torchdata's", found["theirs"], "µs")
+    add("FullSync, on demand", found["on demand"], "torchdata's", found["theirs"], "µs", at_most=1)

@@ -7,6 +7,7 @@ All of this does nothing off the main thread, which alone handles signals.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it, at ten times the cost.
 import os
 import signal
 import threading
@@ -41,9 +42,9 @@ class _Handler:
             self.own(signal.SIGINT, frame)
 
     def uninstall(self) -> None:
-        installed: object = signal.getsignal(signal.SIGINT)
+        installed: object = _signal.getsignal(signal.SIGINT)
         if installed == self:  # A hook may have put another in its place, which may call this one.
-            signal.signal(signal.SIGINT, self.own)
+            _signal.signal(signal.SIGINT, self.own)
 
 
 def _leave_in_child() -> None:
@@ -58,14 +59,14 @@ class deferred:
     """A block that Ctrl-C does not cut into, unless it is pressed again a second later."""
 
     def __enter__(self) -> None:
-        installed = signal.getsignal(signal.SIGINT) if _is_main_thread() else None
+        installed = _signal.getsignal(signal.SIGINT) if _is_main_thread() else None
         self._handler, self._outer = None, _Handler.current
         if isinstance(installed, _Handler) and installed is self._outer:
             self._handler, self._was_deferring = installed, installed.is_deferring
             installed.is_deferring = True
         elif callable(installed):
             self._handler, self._was_deferring = _Handler(installed), False
-            signal.signal(signal.SIGINT, self._handler)
+            _signal.signal(signal.SIGINT, self._handler)
             _Handler.current = self._handler
 
     def __exit__(self, *_: object) -> None:

@@ -147,7 +147,7 @@ def test_a_checkpoint_and_a_publication_share_one_gather(tmp_path, copies, monke
     goes_on, write = threading.Event(), VersionLog.write
 
     def slow_to_publish(log, *args):
-        assert not log.is_followed or goes_on.wait(30)
+        assert "served" not in str(log) or goes_on.wait(30)
         return write(log, *args)
 
     monkeypatch.setattr(VersionLog, "write", slow_to_publish)

@@ -57,10 +57,8 @@ class VersionHook(Hook):
         keep, self._schedule = optional_keep(keep), Schedule(every)
         self._group = optional_group(group)
         self._timeout = None if timeout is None else timeout_seconds("timeout", timeout)
-        log = VersionLog(path, storage_options)
-        log.is_followed = policy.for_serving
         self._tracker, self._purpose = tracker, policy.purpose
-        self._engine = SnapshotEngine(log, tracker, policy, keep)
+        self._engine = SnapshotEngine(VersionLog(path, storage_options), tracker, policy, keep)
         self._stage: Stage | None = None
         self._own: Coordinator | None = None
         self._vote: tuple[Coordinator, Vote, weakref.finalize] | None = None

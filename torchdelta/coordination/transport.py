@@ -84,7 +84,8 @@ class Transport:
             if index in self._sockets and self._sending[index].acquire(timeout=seconds):
                 peer = self._sockets[index]
                 try:
-                    peer.settimeout(seconds)
+                    if peer.gettimeout() != seconds:  # Setting it is a system call.
+                        peer.settimeout(seconds)
                     peer.sendall(frame)
                 except BaseException as error:
                     with suppress(OSError):  # Nothing could follow half a frame.

@@ -9,7 +9,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
 from torchdelta import interrupts
@@ -176,7 +175,7 @@ class Controller:
         )
         state = state or rng.capture(self._source.generators)
         position = position if is_ahead else position.with_generators(state)
-        hooks = asdict(self.runner.progress)
+        hooks = {"last": self.runner.progress.last, "votes": dict(self.runner.progress.votes)}
         return {**position.to_state(state, self.runtime.coordinator.group.size), "hooks": hooks}
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -210,7 +209,7 @@ class Controller:
 
     def set_seed(self, seed: int) -> None:
         """Keeps the seed of a source that is seeded for each pass, for a resume to find."""
-        self.position = replace(self.position, seed=seed)
+        self.position = self.position._replace(seed=seed)
 
     def adopt_thread(self) -> None:
         """Learns that this thread trains, and is about to."""
@@ -309,10 +308,10 @@ class Controller:
             self._source = Source(batches.source)
         front, source = self._front, self._source
         source.generators.refresh()
-        self._pass_origin = replace(front, passes=self.upcoming_pass + 1)
+        self._pass_origin = front._replace(passes=self.upcoming_pass + 1)
         self._rng_before_fetch = None
         if not self._goes_on_with(front):
-            self._pass_origin = replace(self._pass_origin, source_state=None)
+            self._pass_origin = self._pass_origin._replace(source_state=None)
             if not self._untrained:
                 # Opening the source draws. Until a batch comes of it, a save must not show that.
                 self._rng_before_fetch = rng.capture(source.generators)
@@ -330,7 +329,7 @@ class Controller:
             raise
 
     def _hand_over(self, phase: Phase, **changes: Any) -> None:
-        position = self._pass_origin = replace(self._pass_origin, phase=phase, **changes)
+        position = self._pass_origin = self._pass_origin._replace(phase=phase, **changes)
         self._resumed = self._rng_before_fetch = None
         self._is_resuming = False
         if self.auto_boundary and phase is Phase.WITHIN:
@@ -371,6 +370,9 @@ class Controller:
         is_new = progress.last == BEFORE_HOOKS and not self._is_resuming
         if self.tracker and is_new and not boundary.end_of_epoch:
             self.tracker.step()
+        if not self.runner.hooks and self._resumed is None:
+            progress.last, self._boundary_owed = None, False
+            return
         with self._on_resumed_rng():
             self.runner.fire(boundary, catching_up=self._is_resuming and boundary.end_of_epoch)
         self._boundary_owed = self.runner.progress is not progress

@@ -169,8 +169,9 @@ class SyncPolicy:
             self._ticking.add(key)
             if fault := self._read_clock(clock, wait, late):
                 return fault
-        trained = min((status.number, status.step) for status in self._statuses.values())
-        self._clocks = {key: clock for key, clock in self._clocks.items() if key > trained}
+        if self._clocks:
+            trained = min((status.number, status.step) for status in self._statuses.values())
+            self._clocks = {key: clock for key, clock in self._clocks.items() if key > trained}
         return None
 
     def _waits(self) -> Iterator[tuple[RankStatus, list[int]]]:
@@ -179,17 +180,22 @@ class SyncPolicy:
         waits = {
             (s.number, s.waiting, s.topic, s.exchanges if s.topic else 0, s.left): s
             for s in self._statuses.values()
-            if s.waiting
+            if s.waiting and (paused or not self._is_served(s))
         }
         for wait in sorted(waits.values(), key=lambda wait: (wait.number, wait.waiting)):
             late = [rank for rank, status in self._statuses.items() if self._holds_up(status, wait)]
             if late or paused:
                 yield wait, late
 
+    def _is_served(self, wait: RankStatus) -> bool:
+        """Whether the batch that it waits for is agreed, or that there is none."""
+        is_decided = self._is_over or wait.waiting <= self._agreed
+        return is_decided and wait.number == self._number and not wait.topic
+
     def _holds_up(self, status: RankStatus, wait: RankStatus) -> bool:
         if wait.topic:
             return status.exchanges < wait.exchanges
-        if wait.number == self._number and (self._is_over or wait.waiting <= self._agreed):
+        if self._is_served(wait):
             return False
         if status.number != wait.number or status.left:
             return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -77,8 +76,7 @@ Opening = Generator[Progress, None, Iterator[Fetched]]
 """Finds a place in a pass, and returns the rest of it."""
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """`passes` counts those begun, finished or not. `seed` is for sources that we seed."""
 
     step: int = 0
@@ -89,23 +87,23 @@ class Position:
     seed: int | None = None
 
     def next_epoch(self) -> Position:
-        return replace(self, epoch=self.epoch + 1, phase=Phase.BEFORE)
+        return self._replace(epoch=self.epoch + 1, phase=Phase.BEFORE)
 
     def epoch_restarted(self) -> Position:
         if self.phase is Phase.WITHIN:
-            return replace(self, phase=Phase.BEFORE, source_state=None)
-        return replace(self, source_state=None)
+            return self._replace(phase=Phase.BEFORE, source_state=None)
+        return self._replace(source_state=None)
 
     def resized(self) -> Position:
         """For a job with another number of ranks, which has no use for the old ones' generators."""
         state = self.source_state if self.phase is Phase.WITHIN else None
         state = state and state._replace(generators={}, workers=None, is_foreign=True)
-        return replace(self, source_state=state)
+        return self._replace(source_state=state)
 
     def with_generators(self, rng: RngState) -> Position:
         """For when the loop may have drawn from the source's generators since the last fetch."""
         state = self.source_state and self.source_state._replace(generators=rng["generators"])
-        return replace(self, source_state=state)
+        return self._replace(source_state=state)
 
     def to_state(self, rng: RngState, world_size: int) -> dict[str, Any]:
         return {

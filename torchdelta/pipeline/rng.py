@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -136,7 +137,8 @@ class RaceProbe:
 
 
 def _pack(words: Any) -> torch.Tensor:
-    return torch.from_numpy(np.array(words, np.uint32).view(np.int32))
+    packed = np.frombuffer(array("I", words), np.int32) if type(words) is tuple else words
+    return torch.from_numpy(packed.view(np.int32))
 
 
 def _unpack(words: torch.Tensor) -> Any:

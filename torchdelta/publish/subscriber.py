@@ -32,7 +32,7 @@ logger = logging.getLogger("torchdelta")
 _DECODED_AHEAD_BYTES = 128 << 20
 _LONGEST_RETRY = 5.0
 _RETRY_SECONDS = 2.0  # The next poll tries again.
-_LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.02, 0.5  # A store bills each request.
+_LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.01, 0.5  # A store bills each request.
 _CLOSE_SECONDS = _FIRST_VERSION_SECONDS = 60.0
 
 
@@ -101,7 +101,7 @@ class Subscriber:
         return self.step
 
     def follow(self, interval: float | None = None) -> Subscriber:
-        """Starts a thread that polls until `close()`: by default every 0.02 s, or 0.5 s by URL."""
+        """Starts a thread that polls until `close()`: by default every 0.01 s, or 0.5 s by URL."""
         interval = self._interval if interval is None else interval
         if not (is_number(interval) and interval > 0):
             raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")

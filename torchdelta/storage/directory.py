@@ -55,11 +55,8 @@ class Directory(ABC):
         """A safetensors file's tensors, which outlive the file and take no memory of their own."""
 
     @abstractmethod
-    def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
-        """Writes a new file durably, and returns its size and checksum.
-
-        `cached` says that it will soon be read.
-        """
+    def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
+        """Writes a new file durably, and returns its size and checksum."""
 
     @abstractmethod
     def commit(

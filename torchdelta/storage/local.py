@@ -56,13 +56,13 @@ class LocalDirectory(Directory):
         check_size(self._size_of_file(name), nbytes)
         return map_tensors(self.path(name), checksum)
 
-    def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
+    def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
         digest, size = xxhash.xxh3_64(), 0
         with self._create(name) as descriptor:
             for block in self._blocks(chunks):
                 digest.update(block)
                 # Filling the page cache costs several times what the disk does, and evicts data.
-                _set_direct(descriptor, not cached and len(block) % PAGE_BYTES == 0)
+                _set_direct(descriptor, len(block) % PAGE_BYTES == 0)
                 _write_all(descriptor, block)
                 size += len(block)
             os.fsync(descriptor)

@@ -84,8 +84,6 @@ def list_versions(path: PathLike, *, storage_options: StorageOptions = None) -> 
 class VersionLog:
     """The versions under one path. A version exists once its root manifest does."""
 
-    is_followed = False  # Whether what is written will be read at once.
-
     def __init__(
         self, path: PathLike, options: StorageOptions = None, retry_seconds: float = RETRY_SECONDS
     ) -> None:
@@ -193,8 +191,7 @@ class VersionLog:
     ) -> File:
         """Stores a file for a version to come. `id` keeps rival writers off each other's files."""
         name = f"{_folder(number)}/{id}-rank{rank}-{label}.safetensors"
-        cached = self.is_followed and not label.startswith((COPY, COMPACT))
-        return File(name, *self.directory.write(name, serialize(tensors), cached=cached))
+        return File(name, *self.directory.write(name, serialize(tensors)))
 
     def write_part(
         self,
@@ -209,7 +206,7 @@ class VersionLog:
         """Stores a rank's manifest of files that are durable, for a root or a record to name."""
         name = f"{_folder(manifest.number)}/{id}-rank{rank}-{label}.json"
         content = _readable(msgspec.json.encode(FileList(tuple(files))))
-        stored = name, *self.directory.write(name, [content], cached=True)
+        stored = name, *self.directory.write(name, [content])
         return manifest.part_for(stored, rank, files, is_base=is_base)
 
     def take_over(self, token: str, newest: int | None, head: int | None) -> None:

@@ -94,7 +94,7 @@ class RemoteDirectory(Directory):
             in_parallel(fetch, range(0, nbytes, PART_BYTES), _PARTS_AT_ONCE)
             return map_tensors(spool.name, checksum)
 
-    def write(self, name: str, chunks: Chunks, *, cached: bool) -> tuple[int, str]:
+    def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
         content = b"".join(chunks)  # So that the same bytes can be sent again.
         part_bytes = max(PART_BYTES, len(content) // _MOST_PARTS + 1)
         parts = {"chunksize": part_bytes, "max_concurrency": _PARTS_AT_ONCE}

@@ -92,3 +92,14 @@ def test_a_lazy_clone_keeps_its_values_and_outlasts_a_copy_to_itself():
     clone, before = _compat.lazy_clone(tensor), tensor.clone()
     assert _compat.is_write_flag_set(tensor.copy_(tensor.detach()))
     assert not _compat.is_write_flag_set(tensor.zero_()) and torch.equal(clone, before)
+
+
+def test_a_kept_clone_has_the_old_values_and_lets_go_of_them_when_emptied():
+    tensor = torch.zeros(4, 2)
+    address, clone = _compat.address_of(tensor), _compat.lazy_clone(tensor)
+    torch.index_select(clone, 0, torch.tensor([1]))
+    assert _compat.address_of(clone[1:]) == address + 8
+    clone.set_()
+    assert _compat.address_of(tensor.add_(1)) == address
+    clone = _compat.lazy_clone(tensor)
+    assert _compat.address_of(tensor.add_(1)) != address and clone.eq(1).all()

@@ -21,6 +21,7 @@ from test.support.models import Towers, assert_same, ddp, snapshot
 from test.support.positions import draws
 from test.support.ranks import run_ranks
 from test.support.resume import Recipe, Trainer, checkpointed_run
+from torchdelta.checkpoint.moved_gradients import merge
 
 JOB = """
 import os, signal, sys
@@ -200,3 +201,12 @@ def test_pending_gradients_move_with_the_job(tmp_path, sizes):
         found = run_ranks(size, accumulate, tmp_path / "moved", size, steps)
     for each in found:
         torch.testing.assert_close(each, expected)
+
+
+def test_a_shards_gradient_of_format_1_is_not_taken_for_the_whole_tables():
+    parameters, ranks = (
+        [torch.zeros(2, 3)],
+        [{"gradients": [torch.ones(2, 3)], "gradient_places": None}],
+    )
+    assert merge(parameters, [("table", None)], ranks, 1)[0].eq(1).all()
+    assert merge(parameters, [("table", [(0, 0)])], ranks, 1) == [None]

@@ -6,8 +6,9 @@ import torch
 import torchdelta as td
 from test.support.models import assert_same
 from test.support.ranks import run_ranks
-from test.support.writes import VIEWS, scans, through_data
+from test.support.writes import VIEWS, late_gathers, scans, through_data
 from test.torchrec.models import Setup, local_state, train_step
+from torchdelta._compat import address_of
 from torchdelta.storage.log import VersionLog
 
 SETUPS = {
@@ -45,12 +46,24 @@ class Job:
             assert_same(local_state(self.model, self.optimizer), state, f"step {step}")
 
 
+def updated_while_gathered(job):
+    job.train()
+    places = [address_of(each.table.weight) for each in job.tracker._trackers.values()]
+    job.saved[step := len(job.saved)] = local_state(job.model, job.optimizer)
+    with late_gathers(before_plan=True) as held:
+        job.checkpoints.save(step)
+        job.train().checkpoints.wait()
+    assert held or not any(each.table.layout.rows for each in job.tracker._trackers.values())
+    assert places == [address_of(each.table.weight) for each in job.tracker._trackers.values()]
+
+
 def followed_then_edited(rank, path, name):
     with scans() as made:
         job = Job(rank, path, SETUPS[name])
         job.train().save()
         job.checkpoints.restore()
         assert max(job.train().save() for _ in range(6)) < 100
+        updated_while_gathered(job)
     assert not made, f"{name}: {made}"
     watch, *_ = job.tracker._trackers.values()
     for tensor in [each for each in watch.tensors().values() if each.is_floating_point()]:

@@ -68,13 +68,18 @@ def _pending(
             continue
         if stored:
             name, corners = stored[number]
-        elif len(gradients) == len(places) and gradient.shape == parameters[number].shape:
+        elif len(gradients) == len(places) and _fits(gradient, parameters[number], places[number]):
             name, corners = places[number][0], None  # Format 1 does not say where they lie.
         else:
             logger.warning("A pending gradient of 0.1.0 is sharded in another way, and is dropped.")
             continue
         for block in _blocks(gradient, corners):
             yield name, block, corners is None
+
+
+def _fits(gradient: torch.Tensor, parameter: torch.Tensor, place: Place) -> bool:
+    """Whether it is of the whole parameter. A shard's may have the shape of another rank's rows."""
+    return place[1] is None and gradient.shape == parameter.shape
 
 
 def _blocks(tensor: torch.Tensor, corners: Sequence[Sequence[int]] | None) -> list[Shard]:

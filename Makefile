@@ -43,6 +43,7 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/restoring.py
 	$(WITH_OLD_TORCHDATA) $(BIN)/python benchmarks/stage.py
 	$(BIN)/python benchmarks/tracking.py
+	$(BIN)/python benchmarks/optimizers.py $(if $(DATA),--data "$(DATA)")
 	$(BIN)/python benchmarks/position.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/publishing.py

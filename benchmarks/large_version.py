@@ -109,7 +109,7 @@ class LargeVersion:
         with self._timed("a rank's plan and staging"):
             group = Group(tuple(range(self.ranks)), rank)
             share = SavePlan(entries, rows, set(rows) - manifest.whole, group)
-            staged = stage(share, OwnState({}, {}), Gather(StagingBuffer()))
+            staged = stage(share, OwnState({}, {}), Gather(StagingBuffer()), 0)
         return [
             r.write(self.log, manifest, rank, only_finite=False) for r in iter(staged.next, None)
         ]

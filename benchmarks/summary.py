@@ -13,7 +13,16 @@ from measuring import RESULTS, as_ratio, verdict
 from rich.console import Console
 from rich.table import Table
 
-NAMES = "saving", "restoring", "tracking", "scaling", "stage", "publishing", "position"
+NAMES = (
+    "saving",
+    "restoring",
+    "tracking",
+    "scaling",
+    "stage",
+    "publishing",
+    "optimizers",
+    "position",
+)
 
 files = (RESULTS / f"{name}.json" for name in NAMES)
 found = [row for file in files if file.exists() for row in json.loads(file.read_text())]

@@ -109,10 +109,12 @@ def scan(workload: Workload, _: argparse.Namespace) -> None:
     hashes, room = RowHashes(tables), torch.zeros(workload.rows, WIDTH)
     ours, copy = alternating(
         3,
-        lambda: seconds(hashes.update, tables, None),
+        lambda: seconds(hashes.scan, tables),
         lambda: seconds(lambda: [room.copy_(tensor) for tensor in tables.values()]),
     )
     add("comparing all tables and their state", ours, "a copy of them", copy, "ms")
+    nbytes = sum(tensor.nbytes for tensor in tables.values())
+    add("comparing them on one thread", ours, "2 GB/s", nbytes / 2e9, "ms", at_most=1)
 
 
 def sharded_tables(workload: Workload, names: list[str]) -> DistributedModelParallel:

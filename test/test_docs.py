@@ -62,6 +62,11 @@ def checkpoints(names, no_stage, block):
     assert run(folder) == [74.5]
 
 
+def optimizers(names, block):
+    exec(block, names)
+    assert [group["lr"] for group in names["by_group"].param_groups] == [1e-2, 1e-3]
+
+
 def publishing(names, block):
     trainer, replica = block.split("# In the serving process:")
     exec(trainer, names := names | {"serving_model": Towers(), "request": make_batch(0)})

@@ -22,6 +22,7 @@ from torchdelta.errors import (
     TorchDeltaError,
     TrackingError,
 )
+from torchdelta.optim import LazyAdamW
 from torchdelta.pipeline.hooks import Boundary, Hook
 from torchdelta.pipeline.stage import FullSync
 from torchdelta.plans.store import PlanStore
@@ -43,6 +44,7 @@ __all__ = [
     "KVEmbedding",
     "KVEmbeddingBag",
     "KVTensor",
+    "LazyAdamW",
     "ModelDeltaTracker",
     "PeerFailedError",
     "PlanMismatchError",

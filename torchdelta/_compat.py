@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,18 @@ def prepare_write_flag(tensor: torch.Tensor) -> bool:
         # Torch corrupts a flagged storage that it resizes. After numpy() it refuses to instead.
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     return tensor.device.type in _FLAGGED_DEVICES
+
+
+def lock_moves(storage: Any, lock: Any) -> None:
+    """Has a move to shared memory, which frees the old, wait for those who hold `lock` to read."""
+    owner = weakref.ref(storage)
+
+    def locked(method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        with lock:
+            return method(owner(), *args, **options)
+
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(storage, name, functools.partial(locked, getattr(type(storage), name)))
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Config:
-    file_bytes: int = 64 << 20  # Of a version's files, and the most whole tables that are copied.
+    file_bytes: int = 64 << 20  # Of a version's files, and the least that is copied at once.
     copy_bytes: int = 16 << 20  # Of a new base's files, one of which is in memory at a time.
-    dense_bytes: int = 64 << 20  # The most that each rank copies whole, to plan behind training.
+    watched_bytes: int = 4 << 20  # From here on, a tensor that is no table is copied behind too.
+    compared_bytes: int = 1 << 20  # And from here on, its rows are compared.
     share_bytes: int = 1 << 20  # The least of a replicated tensor that is worth another writer.
     block_bytes: int = 32 << 20  # What a reader holds at a time of a model that may not fit.
     parallel_bytes: int = 8 << 20  # Below this, starting a thread costs more than it saves.

@@ -23,15 +23,19 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def spare_bytes(ranks: int) -> int:
-    """This rank's share. Unless the launcher says otherwise, all `ranks` may be on this host."""
-    sharing = os.environ.get("LOCAL_WORLD_SIZE", "")
-    free = _free_bytes(time.monotonic() // _FRESH_SECONDS)
-    return int(free * _SHARE / max(1, int(sharing) if sharing.isdecimal() else ranks))
+def spare_bytes(ranks: int, held: int = 0) -> int:
+    """This rank's share of what is free, or would be without the bytes that it has `held`.
+
+    Unless the launcher says otherwise, all `ranks` may be on this host.
+    """
+    given = os.environ.get("LOCAL_WORLD_SIZE", "")
+    sharing = max(1, int(given) if given.isdecimal() else ranks)
+    free = _free_bytes(time.monotonic() // _FRESH_SECONDS, held)
+    return int(_SHARE * (free / sharing + held))
 
 
 @functools.lru_cache(maxsize=1)
-def _free_bytes(_period: float) -> int:
+def _free_bytes(*_fresh_for: float) -> int:
     return max(0, min([psutil.virtual_memory().available, *_free_in_cgroups()]))
 
 

@@ -40,8 +40,8 @@ class WriteDetector:
 
     Attributes:
         guards: Those that were taken since the last write.
-        lock: Held to drop a guard's clone, and to read the storage beside the training thread. If
-            a write has moved the storage, the clone is the last owner of the memory being read.
+        lock: Held to read the storage beside the training thread, and for what could free the
+            memory being read: sharing it, or dropping a guard's clone once a write has moved it.
         is_at_boundary: Whether no known writer has come since a version took the dirty rows.
         is_edited_early: Whether an unknown writer ever came at such a time.
     """
@@ -127,6 +127,7 @@ class WriteDetector:
     def _can_arm(self, tensor: torch.Tensor) -> bool:
         if self._is_supported is None:
             self._is_supported = _compat.prepare_write_flag(tensor)
+            _compat.lock_moves(tensor.untyped_storage(), self.lock)
         storage, held = tensor.untyped_storage(), [ref() for ref in list(self._accounted.values())]
         known = [tensor, *(each for each in held if each is not None)]
         known += [each._base for each in known if each._base is not None]

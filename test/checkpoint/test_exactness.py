@@ -77,13 +77,13 @@ OPTIMIZERS = {
     "dense SGD": (split(optim.SGD), False, True),
     "dense Adagrad": (split(optim.Adagrad, lr_decay=0.1), False, True),
     "fused Adagrad": (split(optim.Adagrad, fused=True), False, True),
-    "sparse momentum": (split(optim.SGD, momentum=0.9), True, False),
-    "momentum": (split(optim.SGD, momentum=0.9, nesterov=True), False, False),
+    "sparse momentum": (split(optim.SGD, momentum=0.9), True, True),
+    "momentum": (split(optim.SGD, momentum=0.9, nesterov=True), False, True),
     "weight decay": (split(optim.SGD, weight_decay=0.1), False, False),
-    "Adam": (split(optim.Adam, amsgrad=True), False, False),
+    "Adam": (split(optim.Adam, amsgrad=True), False, True),
     "AdamW": (split(optim.AdamW, fused=True), False, False),
-    "RMSprop": (split(optim.RMSprop), False, False),
-    "Adafactor": (split(optim.Adafactor), False, False),
+    "RMSprop": (split(optim.RMSprop), False, True),
+    "Adafactor": (split(optim.Adafactor), False, True),
 }
 ACTIONS = ["step", "step", "step", "save", "save", "evaluate", "edit", "mark", "restore"]
 

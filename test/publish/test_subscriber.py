@@ -141,8 +141,9 @@ def test_a_read_that_begins_during_the_copy_sees_its_end(run, subscriber, monkey
     copy, readers = Chunk.copy_into, []
 
     def copy_and_read(*args):
-        copy(*args)
+        nbytes = copy(*args)
         readers.append(pool.submit(read_elsewhere, subscriber))
+        return nbytes
 
     with ThreadPoolExecutor(8) as pool:
         monkeypatch.setattr(Chunk, "copy_into", copy_and_read)
@@ -306,7 +307,7 @@ def own_memory():
 def growth_of_a_late_start(_, small, path):
     assert td.Subscriber(small, Towers()).poll()  # Loads the code.
     model, copy_into, samples = large(), Chunk.copy_into, []
-    Chunk.copy_into = lambda *args: (samples.append(own_memory()), copy_into(*args))
+    Chunk.copy_into = lambda *args: samples.append(own_memory()) or copy_into(*args)
     before = own_memory()
     assert td.Subscriber(path, model).poll() == 0 and model.weight.max() == model.weight.min() == 2
     return max(samples) - before

@@ -1,6 +1,7 @@
 """The base that is copied from a run's first steps on."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from test.support.models import Towers, assert_same, ddp, make_batch, train_step
 from test.support.ranks import run_ranks, wait_until
 from test.support.runs import Run, adagrad
 from test.support.streaming import FILE_BYTES, SlowCopy, copy_threads
+from torchdelta._compat import address_of
 from torchdelta.config import CONFIG
+from torchdelta.snapshot import gather
 from torchdelta.storage.log import COPY, VersionLog
 
 
@@ -113,6 +116,34 @@ def test_a_copy_that_will_not_do_costs_no_version(tmp_path, spoil):
     spoil(run := copied(tmp_path))
     assert_last_restores(train(run, 3))
     assert not is_on_a_copy(tmp_path)
+
+
+def with_tables_of_their_own(rank, path):
+    CONFIG.file_bytes = FILE_BYTES
+    run = Run(path, every=5)
+    run.model.users.weight.data[[0, -1]] += rank
+    assert_last_restores(train(run, 5))
+
+
+def test_ranks_whose_tables_differ_in_rows_that_are_never_dirty_keep_their_own(tmp_path):
+    run_ranks(2, with_tables_of_their_own, tmp_path)
+
+
+def test_a_move_to_shared_memory_waits_for_the_rows_that_are_being_read(tmp_path, monkeypatch):
+    is_reading, real, addresses = threading.Event(), gather._copy, []
+
+    def slow(source, *more):
+        if not is_reading.is_set():
+            addresses.append(address_of(source))
+            is_reading.set(), time.sleep(0.2)
+            addresses.append(address_of(source))
+        real(source, *more)
+
+    monkeypatch.setattr(gather, "_copy", slow)
+    run = train(Run(tmp_path, every=5), 2)
+    assert is_reading.wait(30) and run.model.share_memory().items.weight.is_shared()
+    assert_last_restores(train(run, 3))
+    assert addresses[0] == addresses[1]
 
 
 def test_a_nan_that_only_the_copy_has_is_found(tmp_path):

@@ -1,6 +1,7 @@
 """Rows that are gathered behind training are those of the boundary, whoever writes next."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from test.support.runs import Run
 from test.support.writes import EDITS, VIEWS, late_gathers
 from torchdelta import memory
 from torchdelta._compat import address_of
+from torchdelta.config import CONFIG
 from torchdelta.snapshot import capture, gather
 from torchdelta.snapshot.local_plan import LocalPlanner
 from torchdelta.storage.log import VersionLog
@@ -118,11 +120,11 @@ def test_a_table_with_an_outside_view_is_gathered_at_the_boundary(tmp_path, copi
     assert_all_restore(run)
 
 
-def test_a_table_that_there_is_no_memory_to_move_is_too(tmp_path, copies, monkeypatch):
+def test_so_are_the_tables_that_there_is_no_memory_to_move(tmp_path, copies, monkeypatch):
     run = Run(tmp_path).train_and_save(1)
-    monkeypatch.setattr(capture, "spare_bytes", lambda _: run.model.users.weight.nbytes - 1)
+    monkeypatch.setattr(capture, "spare_bytes", lambda _: 3 * run.model.users.weight.nbytes)
     run.train_and_save(1)
-    assert copies == ["MainThread"] * 4
+    assert copies == ["MainThread", *["torchdelta-write"] * 3]
 
 
 def test_the_spare_memory_is_the_containers_and_is_shared(tmp_path, monkeypatch):
@@ -180,7 +182,7 @@ def disagreeing(rank, path):
 
 
 def test_ranks_that_disagree_find_out_behind_training(tmp_path):
-    assert run_ranks(2, disagreeing, tmp_path) == [4, 4]
+    assert run_ranks(2, disagreeing, tmp_path) == [5, 5]
 
 
 def failing_to_plan(rank, path):
@@ -189,7 +191,7 @@ def failing_to_plan(rank, path):
         LocalPlanner.plan = lambda *_: [][0]
     run.train().checkpoints.save(2)
     run.train()
-    with pytest.raises(td.CheckpointError if rank else td.PeerFailedError, match="IndexError"):
+    with pytest.raises(td.CheckpointError, match="IndexError"):
         run.checkpoints.wait()
     LocalPlanner.plan = plan
     Run(run.save().path).assert_restores(run.saved)
@@ -197,6 +199,21 @@ def failing_to_plan(rank, path):
 
 def test_a_rank_that_fails_behind_training_holds_no_other_up(tmp_path):
     run_ranks(2, failing_to_plan, tmp_path)
+
+
+def behind_a_slow_store(rank, path):
+    CONFIG.file_bytes, write = 1000, VersionLog.write
+    run = Run(path, every=2, memory_budget=0).train_and_save(1)
+    delays = [2.5] * rank
+    VersionLog.write = lambda *args: (delays and time.sleep(delays.pop()), write(*args))[1]
+    with td.FullSync(range(5), 1.5, hooks=[run.checkpoints], prefetch=0) as batches:
+        for _ in batches:
+            train_step(run.model, run.optimizers, make_batch(batches.step))
+    assert not delays and run.checkpoints.stats()["total_stall_seconds"] > 2 * rank
+
+
+def test_an_update_that_waits_for_a_slow_store_is_no_late_step(tmp_path):
+    run_ranks(2, behind_a_slow_store, tmp_path)
 
 
 def test_an_update_does_not_wait_for_ever(tmp_path, monkeypatch):

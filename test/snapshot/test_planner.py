@@ -45,7 +45,6 @@ def plan(*reports, growth=Growth(), has_keep=False, lead=None):  # noqa: B008
         ({"is_frozen": True, "number": 7}, "prepare"),
         ({"digest": "other"}, "reconcile"),
         ({"has_head": False}, "reconcile"),
-        ({"must_compare": True}, "reconcile"),
         ({"keeps_hashes": True, "sizes": Sizes(5, 6, 7)}, "save"),
     ],
 )

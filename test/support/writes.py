@@ -77,7 +77,8 @@ def late_gathers(*, before_plan=False):
 
     def awaiting(real):
         def call(*args):
-            if threading.current_thread() is not threading.main_thread():
+            is_free = isinstance(args[0], Gather) and args[0]._is_started.is_set()
+            if is_free or threading.current_thread() is not threading.main_thread():
                 return real(*args)
             try:
                 is_awaited.set()
@@ -87,9 +88,9 @@ def late_gathers(*, before_plan=False):
 
         return call
 
-    patches = [(Writer, "wait", awaiting), (Staged, "wait", awaiting), (Gather, "run", late)]
-    if before_plan:
-        patches[2:] = [(LocalPlanner, "plan", late), (Gather, "_await_start", awaiting)]
+    patches = [(Writer, "wait", awaiting), (Staged, "wait", awaiting)]
+    patches += [(Gather, "_await_start", awaiting)]
+    patches += [(LocalPlanner, "plan", late) if before_plan else (Gather, "run", late)]
     with ExitStack() as stack:
         for owner, name, wrap in patches:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
@@ -107,9 +108,9 @@ def scans():
     """A list that gains an entry each time that all rows of a table are hashed."""
     found, real = [], row_hashes._hash_rows
 
-    def counted(tensors, ids):
+    def counted(tensors, ids, *more):
         found.extend([list(tensors)] if ids is None else [])
-        return real(tensors, ids)
+        return real(tensors, ids, *more)
 
     with mock.patch.object(row_hashes, "_hash_rows", counted):
         yield found

@@ -99,22 +99,21 @@ def test_audit_finds_a_row_that_a_mark_left_out():
 @pytest.mark.parametrize(
     ("build", "given_to_tracker", "cause"),
     [
-        (lambda p: torch.optim.Adam(p), True, "Adam may move"),
+        (lambda p: torch.optim.Adam(p), True, "Adam moves"),
         (lambda p: torch.optim.SGD(p, 0.1, momentum=0.9), True, "momentum=0"),
         (lambda p: torch.optim.Adagrad(p, weight_decay=0.1), True, "weight_decay=0"),
         (lambda p: torch.optim.SGD(p, 0.1), False, "not given its optimizer"),
     ],
 )
-def test_a_table_that_moves_all_over_gets_one_warning(build, given_to_tracker, cause):
+def test_a_table_that_may_move_all_over_comes_with_the_reason(build, given_to_tracker, cause):
     model = Towers(sparse=False)
     optimizer = build(model.parameters())
     tracker = td.DeltaTracker(model, optimizer if given_to_tracker else None)
-    with logged() as messages:
-        for seed in range(3):
-            tracker.clear()
-            train_step(model, optimizer, make_batch(seed))
+    for seed in range(3):
+        tracker.clear()
+        train_step(model, optimizer, make_batch(seed))
     assert len(listed(tracker)["users"]) == ROWS
-    assert [cause in message for message in messages] == [True, True]
+    assert [cause in reason for reason in tracker.take("default").reasons.values()] == [True, True]
 
 
 def test_names_have_no_wrappers():

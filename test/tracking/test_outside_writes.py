@@ -16,7 +16,7 @@ from test.support.ranks import logged, run_ranks
 from test.support.runs import Run
 from test.support.writes import EDITS, VIEWS, from_another_process, scans
 from torchdelta._compat import is_write_flag_set
-from torchdelta.storage import chain
+from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.log import VersionLog
 from torchdelta.tracking.row_hashes import RowHashes
 
@@ -333,9 +333,9 @@ def test_hashes_show_any_one_bit(dtype, width):
     bits = 8 * width * dtype.itemsize
     raw = torch.randint(256, (bits + 1, bits // 8), dtype=torch.uint8)[1:]  # Perhaps unaligned.
     hashes = RowHashes({"weight": raw.view(dtype)})
-    assert len(hashes.update({"weight": raw.view(dtype)}, None)) == 0
+    assert len(hashes.scan({"weight": raw.view(dtype)})) == 0
     raw ^= torch.from_numpy(np.packbits(np.eye(bits, dtype=np.uint8), axis=1))
-    assert len(hashes.update({"weight": raw.view(dtype)}, None)) == bits
+    assert len(hashes.scan({"weight": raw.view(dtype)})) == bits
 
 
 @pytest.mark.parametrize(
@@ -351,7 +351,7 @@ def test_hashes_show_any_one_bit(dtype, width):
 def test_hashes_show_changes_that_cancel_in_a_sum(change):
     tensors = torch.randn(100_000, 4), torch.randn(100_000, 4)
     hashes = RowHashes(dict(enumerate(tensors)))
-    assert len(hashes.update(dict(enumerate(change(*tensors))), None)) == 100_000
+    assert len(hashes.scan(dict(enumerate(change(*tensors))))) == 100_000
 
 
 def test_a_frozen_table_on_the_memory_of_one_that_trains(tmp_path):
@@ -381,13 +381,13 @@ def test_an_optimizer_whose_step_takes_a_module(tmp_path):
 
 
 def test_a_restore_drops_the_flags_before_its_threads_write(tmp_path, monkeypatch):
-    run, flags, copy = Run(tmp_path).train_and_save(2).train(), [], chain._copy
+    run, flags, copy = Run(tmp_path).train_and_save(2).train(), [], Chunk.copy_into
 
-    def watched(targets, chunk):
-        flags.extend(is_write_flag_set(each.tensor) for each in targets[chunk.metadata.tensor])
-        copy(targets, chunk)
+    def watched(chunk, target, *more):
+        flags.append(is_write_flag_set(target))
+        return copy(chunk, target, *more)
 
-    monkeypatch.setattr(chain, "_copy", watched)
+    monkeypatch.setattr(Chunk, "copy_into", watched)
     assert is_write_flag_set(run.model.users.weight)
     run.assert_restores(run.saved)
     assert flags and not any(flags)

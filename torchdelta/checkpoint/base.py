@@ -48,6 +48,7 @@ class VersionHook(Hook):
         storage_options: StorageOptions,
         group: dist.ProcessGroup | None,
         timeout: float | timedelta | None,
+        memory_budget: int | None,
     ) -> None:
         if not isinstance(tracker, ModelDeltaTracker):
             raise TypeError(
@@ -57,8 +58,12 @@ class VersionHook(Hook):
         keep, self._schedule = optional_keep(keep), Schedule(every)
         self._group = optional_group(group)
         self._timeout = None if timeout is None else timeout_seconds("timeout", timeout)
+        if memory_budget is not None:
+            memory_budget = whole_number("memory_budget", memory_budget, low=0)
         self._tracker, self._purpose = tracker, policy.purpose
-        self._engine = SnapshotEngine(VersionLog(path, storage_options), tracker, policy, keep)
+        self._engine = SnapshotEngine(
+            VersionLog(path, storage_options), tracker, policy, keep, memory_budget
+        )
         self._stage: Stage | None = None
         self._own: Coordinator | None = None
         self._vote: tuple[Coordinator, Vote, weakref.finalize] | None = None

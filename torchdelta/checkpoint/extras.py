@@ -8,7 +8,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from torchdelta.errors import CheckpointError, describe
+from torchdelta.snapshot.modules import live_state_dict
 from torchdelta.storage import tagged
 
 logger = logging.getLogger("torchdelta")
@@ -29,7 +32,7 @@ class Extras:
         tagged.encode(self.state(), lambda _: "", "extra")  # Now, not an hour into the run.
 
     def state(self) -> dict[str, Any]:
-        return {name: extra.state_dict() for name, extra in self.objects.items()}
+        return {name: _state_of(extra) for name, extra in self.objects.items()}
 
     @contextmanager
     def loading(self, states: Mapping[str, Any]) -> Iterator[None]:
@@ -52,3 +55,8 @@ class Extras:
             for name, state in earlier.items():
                 self.objects[name].load_state_dict(state)
             raise
+
+
+def _state_of(extra: Any) -> Any:
+    # A module's very tensors can be copied behind training, and views of them cannot.
+    return live_state_dict(extra) if isinstance(extra, nn.Module) else extra.state_dict()

@@ -17,6 +17,7 @@ from torchdelta.checkpoint.base import SIGNAL, VersionHook
 from torchdelta.checkpoint.ddp import Reducers, agree
 from torchdelta.checkpoint.extras import Extras
 from torchdelta.checkpoint.gradients import Gradients
+from torchdelta.checkpoint.left_out import LeftOutOptimizers
 from torchdelta.checkpoint.reading import choose
 from torchdelta.checkpoint.restoring import Restore
 from torchdelta.checkpoint.signals import SignalFlag
@@ -55,6 +56,8 @@ class DeltaCheckpointing(VersionHook):
         storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
         group: With no stage, the ranks that save together; by default all.
         timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
+        memory_budget: The bytes that this rank may take for copies, to write them behind training.
+            By default, its share of half the free memory.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class DeltaCheckpointing(VersionHook):
         storage_options: StorageOptions = None,
         group: dist.ProcessGroup | None = None,
         timeout: float | timedelta | None = None,
+        memory_budget: int | None = None,
     ) -> None:
         self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
         super().__init__(
@@ -78,10 +82,12 @@ class DeltaCheckpointing(VersionHook):
             storage_options=storage_options,
             group=group,
             timeout=timeout,
+            memory_budget=memory_budget,
         )
-        self._gradients = Gradients(
-            tracker.model, working_optimizers(tracker.model, tracker.optimizers)
-        )
+        optimizers = working_optimizers(tracker.model, tracker.optimizers)
+        self._gradients = Gradients(tracker.model, optimizers)
+        stored = *optimizers, *self._extras.objects.values()
+        self._left_out = LeftOutOptimizers(tracker.model, stored)
         self._reducers = Reducers(tracker.model)
         self._deferrals = 0
         # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.

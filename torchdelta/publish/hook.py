@@ -32,6 +32,8 @@ class DeltaPublish(VersionHook):
         storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
         group: With no stage, the ranks that publish together; by default all.
         timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
+        memory_budget: The bytes that this rank may take for copies, to write them behind training.
+            By default, its share of half the free memory.
     """
 
     catches_up = True
@@ -47,6 +49,7 @@ class DeltaPublish(VersionHook):
         storage_options: StorageOptions = None,
         group: dist.ProcessGroup | None = None,
         timeout: float | timedelta | None = None,
+        memory_budget: int | None = None,
     ) -> None:
         codec: Any = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
         if codec not in (None, *CODECS):
@@ -58,6 +61,7 @@ class DeltaPublish(VersionHook):
             storage_options=storage_options,
             group=group,
             timeout=timeout,
+            memory_budget=memory_budget,
         )
 
     def publish(self, step: int | None = None) -> None:

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+from torchdelta.coordination.clock import PauseClock
 
 
 @dataclass
@@ -31,9 +35,19 @@ class Costs:
 
     def end(self, cost: Cost) -> None:
         """Counts the time since it began as a stall."""
-        self.add_stall(cost, time.perf_counter() - cost.began)
+        self._add_stall(cost, time.perf_counter() - cost.began)
 
-    def add_stall(self, cost: Cost, seconds: float) -> None:
+    @contextmanager
+    def stalling(self, cost: Cost, clock: PauseClock) -> Iterator[None]:
+        """A wait inside a training step, which is as little a late step as a hook's time is."""
+        began = time.perf_counter()
+        try:
+            with clock.busy():
+                yield
+        finally:
+            self._add_stall(cost, time.perf_counter() - began)
+
+    def _add_stall(self, cost: Cost, seconds: float) -> None:
         cost.stall += seconds
         self._stall += seconds
 

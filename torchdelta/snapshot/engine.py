@@ -17,21 +17,22 @@ from msgspec.structs import replace
 from torchdelta.coordination.coordinator import Coordinator, Peers
 from torchdelta.coordination.rendezvous import Group
 from torchdelta.errors import CheckpointError, TrackingError
+from torchdelta.snapshot.budget import Budget
 from torchdelta.snapshot.capture import Capture
 from torchdelta.snapshot.costs import Costs
 from torchdelta.snapshot.first_base import FirstBase, entries_to_copy, is_worth_copying
 from torchdelta.snapshot.gather import Gather
 from torchdelta.snapshot.local_plan import LocalPlanner, Policy
 from torchdelta.snapshot.modules import BuiltBuffers, Modules
-from torchdelta.snapshot.partition import SavePlan
+from torchdelta.snapshot.partition import SavePlan, WriteItem
 from torchdelta.snapshot.planner import DONE, FAILED, Growth, RankReport, VersionPlan, plan_version
 from torchdelta.snapshot.rebase import Rebase, from_keyed_tables, from_log, from_tables
 from torchdelta.snapshot.replicas import refuse_misplaced_tables
 from torchdelta.snapshot.staging import Staged, stage
 from torchdelta.snapshot.state import EntryCache, FlatState, decode_rules, flat_state
 from torchdelta.snapshot.takeover import growth_of, take_over
+from torchdelta.snapshot.watching import Watchlist
 from torchdelta.snapshot.writer import Stage, Write, Writer
-from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import FORMAT, Manifest, is_of_model
 from torchdelta.storage.read_plan import ReadPlan
@@ -67,7 +68,12 @@ class SnapshotEngine:
     """
 
     def __init__(
-        self, log: VersionLog, tracker: ModelDeltaTracker, policy: Policy, keep: int | None
+        self,
+        log: VersionLog,
+        tracker: ModelDeltaTracker,
+        policy: Policy,
+        keep: int | None,
+        memory_budget: int | None,
     ) -> None:
         self.log, self.buffers, self.costs = log, BuiltBuffers(tracker.model), Costs()
         self.head: Manifest | None = None
@@ -75,7 +81,7 @@ class SnapshotEngine:
         self._run = self._token = secrets.token_hex(8)
         self._consumer = f"{HOOK_CONSUMERS}{policy.purpose}/{self._run}"
         self._planner, self._cache = LocalPlanner(log, policy), EntryCache(tracker.model)
-        self._row_buffer, self._dense_buffer = StagingBuffer(), StagingBuffer()
+        self._budget, self._watchlist = Budget(memory_budget), Watchlist()
         self._writer = Writer(log, self._token, keep, only_finite=policy.for_serving)
         self._growth, self._timeout = Growth(), 0.0
         self._next_number: int | None = None  # Known once the log is ours.
@@ -118,7 +124,7 @@ class SnapshotEngine:
             plan = self._exchange(coordinator, RankReport(defers=defers))
             return self._prepare_log(coordinator, plan) and self.save(coordinator, step, more_state)
         # 1. Capture. Each rank takes its dirty rows and its small state, and guards its tables.
-        version, plan = self._capture(coordinator.group, step, more_state), VersionPlan("again")
+        version, plan = self._capture(coordinator, step, more_state), VersionPlan("again")
         try:
             if version.capture.is_frozen:
                 plan = self._exchange(coordinator, RankReport(is_frozen=True))
@@ -187,7 +193,7 @@ class SnapshotEngine:
         cost = self.costs.begin()
         if isinstance(self._rebase, FirstBase):
             self._roll_back_rows(delta := self._take())
-            self._rebase.prepare_for(delta, self._row_buffer)
+            self._rebase.prepare_for(delta, self._budget.rows, self._budget.measure(group().size))
         elif self._idle_boundaries <= _FIRST_BASE_AT:
             self._begin_first_base(group())
         self.costs.end(cost)
@@ -223,6 +229,8 @@ class SnapshotEngine:
     def leave_tracker(self) -> None:
         """Gives up its consumer, so that the tracker keeps no rows for a hook that is closed."""
         self._cache.clear()
+        self._watchlist.clear()
+        self._budget.release()
         if not (self._rejoin or self._in_flight):
             self._rejoin = self._tracker.release(self._consumer)
 
@@ -247,7 +255,7 @@ class SnapshotEngine:
             self._rebase = FirstBase(self.log, entries, group, self._policy)
 
     def _capture(
-        self, group: Group, step: int, more_state: Callable[[], Mapping[str, Any]]
+        self, coordinator: Coordinator, step: int, more_state: Callable[[], Mapping[str, Any]]
     ) -> _Version:
         if self._needs_base:
             self.head = None
@@ -255,12 +263,12 @@ class SnapshotEngine:
         first = self._rebase if isinstance(self._rebase, FirstBase) else None
         assert self._next_number is not None
         head = first.finish(self._next_number, self._timeout) if first else self.head
-        live, cost = self._flatten(), self.costs.current
+        live, cost, group = self._flatten(), self.costs.current, coordinator.group
         refuse_misplaced_tables(live, group)
         if self.head is None and not self._policy.for_serving:
             Modules(live.model).refuse_unloadable(live.state["model"])
-        gather = Gather(self._row_buffer, self._timeout, partial(self.costs.add_stall, cost))
-        delta = self._take()
+        stalling = partial(self.costs.stalling, cost, coordinator.clock)
+        delta, capture = self._take(), None
         try:
             if first and not (head and first.tables <= delta.known_tables() - delta.compared):
                 self.cancel_rebase()
@@ -269,14 +277,17 @@ class SnapshotEngine:
             if group.is_leader or not self._policy.for_serving:
                 resized = self.buffers.resized()
                 state = {**live.state, **more_state(), **({"resized": resized} if resized else {})}
-            capture = Capture(live, delta, state, gather)
+            new_gather = partial(Gather, timeout=self._timeout, stalling=stalling)
+            capture = Capture(live, delta, state, self._budget, new_gather)
+            capture.watch(self._watchlist, self._planner.unchanged(head))
             if head:
-                capture.freeze(self._dense_buffer, group.size)
+                capture.freeze(group.size)
         except BaseException:
-            gather.close()
+            if capture:
+                capture.close()
             self._roll_back_rows(delta)
             raise
-        write = Write(step, Staged(gather), partial(self.costs.add_commit, cost))
+        write = Write(step, Staged(capture.gather), partial(self.costs.add_commit, cost))
         return _Version(capture, write, group, head, first.digest if first else "", time.time())
 
     def _take(self) -> Delta:
@@ -289,7 +300,7 @@ class SnapshotEngine:
             raise
 
     def _roll_back(self, version: _Version) -> None:
-        version.capture.gather.close()
+        version.capture.close()
         self._roll_back_rows(version.capture.delta)
 
     def _roll_back_rows(self, delta: Delta) -> None:
@@ -302,18 +313,16 @@ class SnapshotEngine:
         def exchange(report: RankReport) -> VersionPlan:
             if self._planner.outdates_copy:
                 self.cancel_rebase()
-            report = report._replace(first_copy=version.first_copy if version.head else "")
+            report = report._replace(first_copy=version.first_copy if report.has_head else "")
             plan = self._exchange(peers, report)
             return self._exchange(peers, report) if plan.action == "again" else plan
 
+        version.capture.settle()
         share, report = self._planner.plan(peers.group, version.capture, version.head)
         plan = exchange(report)
         if plan.action == "reconcile":
-            if not plan.has_head:
-                version.head = self.head = None
-            share, report = self._planner.reconcile(
-                peers, version.capture, version.head, is_copying=bool(self._rebase)
-            )
+            head = version.head if plan.has_head else None
+            share, report = self._planner.reconcile(peers, version.capture, head)
             plan = exchange(report)
         return share, plan
 
@@ -331,6 +340,9 @@ class SnapshotEngine:
 
     def _stage(self, version: _Version, share: SavePlan, plan: VersionPlan) -> None:
         capture, write = version.capture, version.write
+        self._planner.settle(plan.id, capture, share)
+        if not plan.has_head:
+            version.head = self.head = None
         share, version.growth = share if plan.growth.depth else share.as_base(), plan.growth
         write.manifest = manifest = self._manifest(version, plan, share)
         # A chain that cannot be read gives no base, so the next version is one by itself.
@@ -344,16 +356,23 @@ class SnapshotEngine:
         write.manifest = replace(manifest, non_finite=self._non_finite(version, share))
         capture.complete_state(share.entries, decode_rules(plan.rules or {}))
         if version.head is None:  # This one stalls anyway, and the next has about as many rows.
-            self._row_buffer.prepare(share.expected_patch_bytes())
-        write.staged = stage(
-            share, capture.state, capture.gather, is_dense_copied=capture.is_frozen
-        )
+            room = self._budget.measure(version.group.size)
+            self._budget.rows.prepare(min(share.expected_patch_bytes(), room))
+        write.staged = stage(share, capture.state, capture.gather, capture.room, capture.copies)
         if plan.starts_rebase:
-            items, is_from_log = capture.thawed(share.patched), plan.rebases_from_log
-            rows = from_log(self.log, manifest, items) if is_from_log else from_tables(items)
-            how = itertools.chain(rows, from_keyed_tables(share)), version.group.index, plan.growth
-            write.rebase = self._rebase = Rebase(self.log, manifest, *how, is_from_log=is_from_log)
+            write.rebase = self._rebase = self._start_rebase(version, share, plan, manifest)
         capture.release()
+
+    def _start_rebase(
+        self, version: _Version, share: SavePlan, plan: VersionPlan, start: Manifest
+    ) -> Rebase:
+        logged, live = list[WriteItem](), list[WriteItem]()
+        for item in version.capture.thawed(share.patched):
+            is_table = share.entries[next(iter(item.shards))].tables
+            (live if is_table and not plan.rebases_from_log else logged).append(item)
+        parts = from_tables(live), from_log(self.log, start, logged), from_keyed_tables(share)
+        how = itertools.chain(*parts), version.group.index, plan.growth
+        return Rebase(self.log, start, *how, is_from_log=bool(logged))
 
     def _manifest(self, version: _Version, plan: VersionPlan, share: SavePlan) -> Manifest:
         assert self._next_number is not None

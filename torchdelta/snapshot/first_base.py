@@ -6,7 +6,6 @@ import secrets
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 
 import xxhash
 from msgspec.structs import replace
@@ -58,15 +57,16 @@ class FirstBase(Rebase):
         requests = from_tables(share.patched)
         super().__init__(log, Manifest(*head, tensors), requests, group.index, Growth())
 
-    def prepare_for(self, delta: Delta, buffer: StagingBuffer) -> None:
+    def prepare_for(self, delta: Delta, buffer: StagingBuffer, most_bytes: int) -> None:
         """Has another thread take the page faults for a first version with more rows than those.
 
         They can take ten times as long as the gather, and training would wait for them.
         """
         ids = {table: rows for table, rows in delta.ids.items() if rows is not None}
         nbytes = sum(len(ids.get(table, ())) * size for table, size in self._row_bytes.items())
-        work = partial(buffer.prepare, int(nbytes * _GROWTH))
-        threading.Thread(target=work, name="torchdelta-copy").start()
+        if (nbytes := min(int(nbytes * _GROWTH), most_bytes)) > buffer.capacity:
+            buffer.release()
+            threading.Thread(target=buffer.prepare, args=[nbytes], name="torchdelta-copy").start()
 
     def finish(self, number: int, timeout: float) -> Manifest | None:
         """Waits for the copy. Returns it as a head for version `number`, if it can be that."""

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -48,17 +47,17 @@ class Gather:
     Args:
         buffer: Where the copies go.
         timeout: How long a writer waits for the copies to be listed.
-        on_stall: Is told the seconds for which it has held a writer up.
+        stalling: Gives the block in which it holds a writer up.
     """
 
     def __init__(
         self,
         buffer: StagingBuffer,
         timeout: float = 0.0,
-        on_stall: Callable[[float], None] = lambda _: None,
+        stalling: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.buffer, self.is_closed = buffer, False
-        self._timeout, self._on_stall, self._pid = timeout, on_stall, os.getpid()
+        self._timeout, self._stalling, self._pid = timeout, stalling, os.getpid()
         self._is_started = threading.Event()
         self._clones: dict[WriteDetector, list[torch.Tensor]] = {}
         self._detectors: dict[int, WriteDetector] = {}  # By the `id` of a clone.
@@ -67,19 +66,13 @@ class Gather:
         self._earlier: dict[WriteDetector, Any] = {}
         self._selected: dict[tuple[object, ...], _Copy] = {}
 
-    def guard(self, tensor: torch.Tensor, most_bytes: int) -> torch.Tensor | None:
-        """A clone that keeps a table's present values for the copies, if that is safe.
-
-        It is not if the table has over `most_bytes`, since an unknown writer would copy it whole.
-        """
-        detector = WriteDetector.of(tensor)
-        if not detector.can_guard(tensor) or tensor.untyped_storage().nbytes() > most_bytes:
-            return None
+    def guard(self, tensor: torch.Tensor, detector: WriteDetector) -> torch.Tensor:
+        """A clone that keeps the present values for the copies. The detector must allow it."""
         if detector not in self._clones:
             if others := [guard for guard in detector.guards if not guard.is_closed]:
                 self._earlier[detector] = others[-1]
             self._clones[detector], detector.guards = [], [*others, self]
-        return self._keep(lazy_clone(tensor), detector)
+        return self._keep(lazy_clone(tensor.detach() if tensor.requires_grad else tensor), detector)
 
     def view(self, tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         """Those rows, with no copy. A clone's are valid until its table is finished."""
@@ -137,13 +130,10 @@ class Gather:
     def finish(self, detector: WriteDetector) -> None:
         if detector not in self._clones or os.getpid() != self._pid:  # A fork has no helper.
             return
-        began = time.perf_counter()
-        try:
+        with self._stalling():
             self._await_start()
             self._run_copies(detector)
             self._release(detector)
-        finally:
-            self._on_stall(time.perf_counter() - began)
 
     def close(self) -> None:
         """Releases all tables, copied or not, and forgets the copies."""
@@ -152,6 +142,7 @@ class Gather:
                 self._run_copies(detector)
             self._release(detector)
         self._copies, self._selected, self._earlier, self._detectors = {}, {}, {}, {}
+        vars(self).pop("buffer", None)  # The tables know of this until their next write.
         self.is_closed = True
         self._is_started.set()
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torchdelta.arrays import no_ints
 from torchdelta.coordination.coordinator import Peers
 from torchdelta.coordination.rendezvous import Group
+from torchdelta.errors import CheckpointError
 from torchdelta.snapshot.capture import Capture
-from torchdelta.snapshot.comparing import rows_unlike
+from torchdelta.snapshot.comparing import Comparison
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.planner import RankReport
 from torchdelta.snapshot.replicas import Replicas, Rows, rows_by_tensor
 from torchdelta.snapshot.state import TensorEntry
+from torchdelta.storage.chain import Chain
 from torchdelta.storage.codecs import can_encode
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import Manifest, TensorMetadata
-from torchdelta.tracking.base import Delta
+from torchdelta.tracking.versions import TensorVersion
+
+logger = logging.getLogger("torchdelta")
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Policy:
         purpose: What the manifests say. A log has only one.
         for_serving: Store the model alone, with the leader's buffers, and only if it is finite.
         joins_log: Build on versions that this run has not restored, in place of refusing them. Rows
-            that the tracker cannot name are then found by comparison with the log.
+            that have no hashes yet are then compared with the log's.
         codec: How the tables' rows are stored, if not as they are.
     """
 
@@ -62,64 +68,91 @@ class LocalPlanner:
         self.outdates_copy = False
         self._log, self._policy = log, policy
         self._replicas = Replicas(leader_only=policy.for_serving)
-        self._mostly_changing: set[str] = set()  # Tensors that are not worth comparing again.
-        self._compared = self._compared_before = False  # For this version, and for the last.
+        self._comparison = Comparison(policy.codec_of)
+        self._dirty: Rows = {}
+        self._head_reads = 0
+        self._last: tuple[str, dict[str, TensorVersion]] | None = None  # An id, and what it froze.
+
+    def unchanged(self, head: Manifest | None) -> Mapping[str, TensorVersion]:
+        """The versions that frozen parameters had at the head, as far as they are known."""
+        return self._last[1] if head and self._last and self._last[0] == head.id else {}
 
     def plan(
         self, group: Group, live: Capture, head: Manifest | None
     ) -> tuple[SavePlan, RankReport]:
         """As things are if all ranks have the same replicas and dirty rows. It talks to none."""
-        known, dirty = len(self._replicas.unequal), self._dirty(live.delta, head)
-        entries, rows = self._replicas.common(live, group), rows_by_tensor(live, dirty)
-        self.outdates_copy = len(self._replicas.unequal) > known
-        self._compared_before, self._compared = self._compared, False
-        self._mostly_changing -= rows.keys()
-        share = SavePlan(entries, rows, set(self._patches(entries, rows, head)), group)
-        report = _report(share, live, head)
+        unequal, self.outdates_copy = len(self._replicas.unequal), False
+        entries = self._replicas.common(live, group)
+        try:
+            self._dirty = self._find_dirty(live, entries, head)
+        except CheckpointError as error:
+            logger.warning("%s Publishing starts again from a base.", error)
+            self._dirty, head = {}, None
+        self.outdates_copy |= len(self._replicas.unequal) > unequal
+        share, report = self._share(group, live, entries, head)
         if group.size > 1:
-            digest = self._replicas.digest(live, dirty, self._patches(live.entries, rows, head))
-            report = report._replace(digest=digest)
-        return share, report._replace(must_compare=bool(self._uncompared(entries, rows, head)))
+            patches = self._rows_to_agree_on(live, head)
+            report = report._replace(digest=self._replicas.digest(live, self._dirty, patches))
+        return share, report
 
     def reconcile(
-        self,
-        peers: Peers,
-        live: Capture,
-        head: Manifest | None,
-        *,
-        is_copying: bool,
+        self, peers: Peers, live: Capture, head: Manifest | None
     ) -> tuple[SavePlan, RankReport]:
         """The same where they have not, by a few more exchanges. Collective."""
-        group, known = peers.group, len(self._replicas.unequal)
-        dirty = self._dirty(live.delta, head)
-        if group.size > 1:
-            dirty = self._replicas.unite(peers, live, dirty)
-        rows = rows_by_tensor(live, dirty)
-        if group.size > 1:
-            self._replicas.find_unequal(peers, live, self._patches(live.entries, rows, head))
+        unequal = len(self._replicas.unequal)
+        self._dirty = self._replicas.unite(peers, live, self._dirty)
+        self._replicas.find_unequal(peers, live, self._rows_to_agree_on(live, head))
         # Other ranks would write the patches of such a tensor than have copied it.
-        self.outdates_copy = len(self._replicas.unequal) > known
-        entries = self._replicas.common(live, group)
-        if self._policy.joins_log and head:
-            unknown = self._uncompared(entries, rows, head)
-            self._compared = peers.exchange(bool(unknown), any)
-            # Were every version to outdate the copy, the chain would never end.
-            if self._compared and not (self._compared_before and is_copying):
-                self.outdates_copy = True  # It may hold rows that changed and have changed back.
-                found = rows_unlike(peers, self._log, head.number, unknown)
-                rows = {} if found is None else rows | found
-                self._mostly_changing |= {
-                    name
-                    for name in found or ()
-                    if 2 * len(rows[name]) > entries[name].spec.shape[0]
-                }
-        share = SavePlan(entries, rows, set(self._patches(entries, rows, head)), group)
-        return share, _report(share, live, head)
+        self.outdates_copy = len(self._replicas.unequal) > unequal
+        return self._share(peers.group, live, self._replicas.common(live, peers.group), head)
 
-    def _dirty(self, delta: Delta, head: Manifest | None) -> Rows:
-        if head and head.id == self.inherited:
-            return {}
-        return {table: ids.cpu().numpy() for table, ids in delta.ids.items() if ids is not None}
+    def settle(self, id: str, live: Capture, share: SavePlan) -> None:
+        """Learns that the version with that id is to be written, as far as it is a delta so."""
+        self._comparison.settle(share, live.delta)
+        self._last, self._dirty = (id, live.frozen_versions), {}
+
+    def _find_dirty(
+        self, live: Capture, common: Mapping[str, TensorEntry], head: Manifest | None
+    ) -> Rows:
+        last, self._last, known = self._last, None, dict.fromkeys(live.unchanged, no_ints())
+        if not (head and last and last[0] == head.id):
+            self._comparison.forget_hashes()
+        if not (head and head.id == self.inherited):
+            known |= {n: ids.cpu().numpy() for n, ids in live.delta.ids.items() if ids is not None}
+
+        def read_head() -> Chain:
+            assert head is not None
+            # A copy of the tables may hold rows that changed and have changed back. If this
+            # recurs, copies are merged from the log, or none would ever be finished.
+            self._head_reads += 1
+            self.outdates_copy = self._head_reads <= 2
+            # All tensors are read through: a chain with damage is none to build on.
+            chain = Chain(self._log, self._log.manifest(head.number), pinned=False, checked=False)
+            chain.check({name: entry.shards for name, entry in common.items() if entry.dirty_sets})
+            return chain
+
+        is_stored = self._policy.joins_log and _is_version(head)
+        entries = {name: live.entries[name] for name in common}
+        found = self._comparison.find(entries, known, live.delta, read_head if is_stored else None)
+        return known | found
+
+    def _share(
+        self, group: Group, live: Capture, common: Mapping[str, TensorEntry], head: Manifest | None
+    ) -> tuple[SavePlan, RankReport]:
+        rows = rows_by_tensor(live, self._dirty)
+        share = SavePlan(common, rows, set(self._patches(common, rows, head)), group)
+        compared = live.delta.compared or self._comparison.hashed & live.tables.keys()
+        return share, RankReport(
+            has_head=head is not None,
+            sizes=share.sizes,
+            keeps_hashes=bool(compared) or self._head_reads > 1,
+            rules=live.rules,
+        )
+
+    def _rows_to_agree_on(self, live: Capture, head: Manifest | None) -> Rows:
+        """For each tensor whose other rows the ranks have found equal. A first copy's are not."""
+        rows = rows_by_tensor(live, self._dirty)
+        return self._patches(live.entries, rows, head if _is_version(head) else None)
 
     def _patches(
         self, entries: Mapping[str, TensorEntry], rows: Rows, head: Manifest | None
@@ -129,26 +162,12 @@ class LocalPlanner:
             n: rows[n] for n in rows.keys() & entries.keys() if self._is_in(head, n, entries[n])
         }
 
-    def _uncompared(
-        self, entries: Mapping[str, TensorEntry], rows: Rows, head: Manifest | None
-    ) -> dict[str, TensorEntry]:
-        """The tables that would be written whole, and may differ from the head in few rows."""
-        names = (
-            entries.keys() - rows.keys() - self._mostly_changing if self._policy.joins_log else ()
-        )
-        tables = (name for name in names if entries[name].tables and not entries[name].records)
-        return {name: entries[name] for name in tables if self._is_in(head, name, entries[name])}
-
     def _is_in(self, head: Manifest | None, name: str, entry: TensorEntry) -> bool:
         if head is None or head.specs.get(name) != entry.spec:
             return False
         return head.tensors[name].codec == self._policy.codec_of(entry)
 
 
-def _report(share: SavePlan, live: Capture, head: Manifest | None) -> RankReport:
-    return RankReport(
-        has_head=head is not None,
-        sizes=share.sizes,
-        keeps_hashes=bool(live.delta.compared),
-        rules=live.rules,
-    )
+def _is_version(head: Manifest | None) -> bool:
+    """The manifest that stands for a first copy is of no run."""
+    return bool(head and head.run)

@@ -17,13 +17,17 @@ from torchdelta.storage.tensors import Spec, checked_spec
 
 
 class OwnState:
-    """A copy of `state`, in which the `entries` go by their names. Raises as `tagged.encode`."""
+    """A copy of `state`, in which the `entries` go by their names. Raises as `tagged.encode`.
+
+    Its `large` tensors are still the program's own, until it is told what to `replace` them with.
+    """
 
     def __init__(self, state: Mapping[str, Any], entries: Mapping[str, TensorEntry]) -> None:
         self._names = {id(entry.handle): name for name, entry in entries.items()}
         self._seen: list[torch.Tensor] = []  # Kept alive, or a temporary's id could come again.
         self._tensors: dict[str, torch.Tensor] = {}
         self._encoded: dict[str, Any] = {}
+        self.large: dict[str, torch.Tensor] = {}
         for part, value in state.items():
             self.add(part, value)
 
@@ -34,7 +38,14 @@ class OwnState:
         """Also for one of the entries, if the ranks turn out not to have it in common."""
         if tensor.dim():
             checked_spec(*Spec.of(tensor))
-        self._tensors[name] = tensor.detach().to("cpu", copy=True)
+        if tensor.nbytes >= CONFIG.watched_bytes:
+            self.large[name] = self._tensors[name] = tensor
+        else:
+            self._tensors[name] = tensor.detach().to("cpu", copy=True)
+
+    def replace(self, name: str, copy: torch.Tensor) -> None:
+        del self.large[name]
+        self._tensors[name] = copy
 
     def file_entries(self) -> dict[str, torch.Tensor]:
         text = bytearray(json.dumps(self._encoded, separators=(",", ":")).encode())

@@ -77,7 +77,8 @@ class SavePlan:
                 self._add_whole(name, TABLES if name in rows else MOVING)
                 continue
             for index, shard in enumerate(entry.shards):
-                place = (entry.tables, entry.replicated, index, shard.corner[0], len(shard.tensor))
+                sets, extent = entry.dirty_sets or name, (shard.corner[0], len(shard.tensor))
+                place = (sets, entry.replicated, index, extent)
                 together.setdefault(place, {})[name] = shard
         for shards in together.values():
             self._add_patch(shards)
@@ -96,11 +97,6 @@ class SavePlan:
             )
             parts.append(patch)
         return Sizes.total(parts)
-
-    @property
-    def is_zero_copy(self) -> bool:
-        """Whether the whole tables are too large to copy, so that training must wait for them."""
-        return total_bytes(self.items[TABLES] + self.items[MOVING]) > CONFIG.file_bytes
 
     def as_base(self) -> SavePlan:
         is_base = len(self.whole) == len(self.entries)

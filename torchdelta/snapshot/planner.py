@@ -65,9 +65,8 @@ class RankReport(NamedTuple):
     has_head: bool = True  # It knows what has changed since the last version, or `first_copy`.
     first_copy: str = ""  # With no version yet: a digest of the tables that it has copied.
     digest: str = ""  # Of the dirty ids and replicated values, which all ranks should have alike.
-    must_compare: bool = False  # It has rows that only a comparison with the log can find.
     sizes: Sizes = Sizes()  # Of its share, if the version is a delta.
-    keeps_hashes: bool = False  # Its tracker finds rows by comparison.
+    keeps_hashes: bool = False  # It finds some table's rows by comparison.
     rebase: int | None = None  # The state of its copy for a new base, if it has begun one.
     rules: dict[str, str] | None = None  # State that only it knows, and all must store.
 
@@ -106,7 +105,7 @@ def plan_version(
     first_copies = {report.first_copy for report in reports}
     has_head = all(report.has_head for report in reports) and len(first_copies) == 1
     alike = {(report.digest, report.has_head, report.first_copy) for report in reports}
-    if len(alike) > 1 or any(report.must_compare for report in reports):
+    if len(alike) > 1:
         return VersionPlan("reconcile", has_head)
     rules = {key: rule for report in reports for key, rule in (report.rules or {}).items()}
     base = VersionPlan("save", has_head, rules=rules or None, id=id)

@@ -16,10 +16,9 @@ from msgspec.structs import replace
 
 from torchdelta.config import CONFIG
 from torchdelta.errors import CheckpointError, describe
-from torchdelta.snapshot.gather import Gather
-from torchdelta.snapshot.partition import SavePlan, WriteItem, split_into_files, total_bytes
+from torchdelta.snapshot.partition import SavePlan, WriteItem, split_into_files
 from torchdelta.snapshot.planner import DONE, FAILED, RUNNING, Growth
-from torchdelta.snapshot.staging import WriteRequest, gather_records, request_for
+from torchdelta.snapshot.staging import WriteRequest, copied_request, gather_records
 from torchdelta.storage.blocks import merged_block, row_blocks
 from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chain import Chain
@@ -139,14 +138,8 @@ class Rebase:
 def from_tables(items: Sequence[WriteItem]) -> Iterator[WriteRequest]:
     """The rows of those items, a file at a time, each as they are when it is asked for."""
     buffer, nbytes = StagingBuffer(), min(CONFIG.copy_bytes, CONFIG.file_bytes)
-
-    def copied(number: int, items: Sequence[WriteItem]) -> WriteRequest:
-        buffer.reset(total_bytes(items), sum(len(item.shards) for item in items))
-        request = request_for(f"{COPY}{number}", items, gather := Gather(buffer))
-        gather.copy_unguarded(beside_training=True)
-        return request
-
-    return itertools.starmap(copied, enumerate(split_into_files(items, nbytes)))
+    for number, some in enumerate(split_into_files(items, nbytes)):
+        yield copied_request(f"{COPY}{number}", some, buffer)
 
 
 def from_keyed_tables(plan: SavePlan) -> Iterator[WriteRequest]:
@@ -173,6 +166,8 @@ def from_log(
             for first, stop in () if any(columns) else row_blocks(start.specs[name], *rows):
                 block = blank(Spec(dtype, (stop - first, *rest)), "meta")
                 blocks.setdefault(name, []).append(Shard(block, (first, *[0] * len(rest))))
+    if not blocks:
+        return
     manifest = log.manifest(start.number)
     chain = Chain(log, manifest, wanted=blocks.__contains__, pinned=False, checked=False)
     chain.check(blocks)
@@ -183,4 +178,6 @@ def from_log(
         for chunk in merged_block(chain, name, corner[0], corner[0] + len(block))
     )
     for number, chunk in enumerate(chunks):
-        yield WriteRequest(f"{COPY}{number}", chunk.entries(), (chunk.metadata,), is_encoded=True)
+        yield WriteRequest(
+            f"{COPY}_merged{number}", chunk.entries(), (chunk.metadata,), is_encoded=True
+        )

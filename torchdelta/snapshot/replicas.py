@@ -22,7 +22,7 @@ from torchdelta.tables.torch_nn import lookup_writes
 _HASHED_AT_ONCE = 1 << 20  # Bytes.
 
 Rows = dict[str, Ints]
-"""Dirty rows, by table or by tensor. One that is left out may have changed all over."""
+"""Dirty rows, by dirty set or by tensor. One that is left out may have changed all over."""
 
 
 class Replicas:
@@ -76,7 +76,7 @@ class Replicas:
         """A shard's rows are its own rank's affair: others only learn whether they are known."""
         shared: Rows = {}
         for name, entry in live.entries.items():
-            for table in () if name in self.unequal else entry.tables:
+            for table in () if name in self.unequal else entry.dirty_sets:
                 if table in dirty and (entry.replicated or table not in shared):
                     shared[table] = dirty[table] if entry.replicated else no_ints()
         return shared
@@ -97,8 +97,8 @@ def rows_by_tensor(live: Capture, dirty: Rows) -> Rows:
     for name, entry in live.entries.items():
         if entry.constant:
             rows[name] = no_ints()
-        elif entry.tables and all(table in dirty for table in entry.tables):
-            parts = [dirty[table] for table in entry.tables]
+        elif entry.dirty_sets and all(each in dirty for each in entry.dirty_sets):
+            parts = [dirty[each] for each in entry.dirty_sets]
             rows[name] = parts[0] if len(parts) == 1 else sorted_unique(parts)
     return rows
 

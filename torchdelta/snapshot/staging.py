@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,6 @@ from torchdelta.errors import CheckpointError
 from torchdelta.snapshot.gather import Gather
 from torchdelta.snapshot.own_state import OwnState
 from torchdelta.snapshot.partition import (
-    DENSE,
-    MOVING,
-    TABLES,
     SavePlan,
     WriteItem,
     record_bytes,
@@ -27,6 +25,7 @@ from torchdelta.snapshot.partition import (
     total_bytes,
 )
 from torchdelta.snapshot.state import TensorEntry
+from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.finite import is_finite
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import ChunkMetadata, File, Manifest, is_of_model
@@ -62,20 +61,34 @@ class WriteRequest(NamedTuple):
         return replace(file, chunks=self.chunks, state_of=rank if self.is_state else None)
 
 
+class _File(NamedTuple):
+    label: str
+    items: list[WriteItem]
+    uncopied: list[WriteItem]
+
+
 class Staged:
     """The files on their way to the writer. The model must not change until `wait` has returned.
 
-    Mostly they are copies, or are yet to be gathered from guarded tables, and that is at once. If
-    it `is_zero_copy`, they are views of the tables, which are needed until `release`.
+    Mostly they are copies, or are yet to be gathered from guarded tables, and that is at once. But
+    any that are `streamed` are read from the model as they are written, and so come first.
     """
 
     def __init__(
-        self, gather: Gather, requests: Iterable[WriteRequest] = (), *, is_zero_copy: bool = False
+        self,
+        gather: Gather,
+        requests: Iterable[WriteRequest] = (),
+        streamed: Iterator[WriteRequest] | None = None,
     ) -> None:
-        self.gather, self._requests, self._is_released = gather, iter(requests), threading.Event()
+        self.gather, self._requests, self._streamed = gather, iter(requests), streamed
+        self._is_released = threading.Event()
         self.is_invalid = self.is_abandoned = False
-        if not is_zero_copy:
+        if streamed is None:
             self._is_released.set()
+
+    @property
+    def is_streaming(self) -> bool:
+        return not self._is_released.is_set()
 
     def wait(self, timeout: float) -> bool:
         """Whether the model is free in time. If not, or if the wait is cut, call `invalidate`."""
@@ -90,44 +103,75 @@ class Staged:
 
     def next(self) -> WriteRequest | None:
         """For the writer. None of its frames may hold the iterator, and so its RocksDB handles."""
+        if self._streamed and not self.is_invalid:
+            if request := next(self._streamed, None):
+                return request
+            self.gather.start()
+            self.gather.run()
+            self._streamed = None
+            self._is_released.set()
         return None if self.is_invalid else next(self._requests, None)
 
     def release(self) -> None:
-        self._requests = iter(())
+        self._requests, self._streamed = iter(()), None
         self.gather.close()
         self._is_released.set()
 
 
 def stage(
-    plan: SavePlan, state: OwnState | None, gather: Gather, *, is_dense_copied: bool = False
+    plan: SavePlan, state: OwnState | None, gather: Gather, room: int, copies: Container[int] = ()
 ) -> Staged:
     """Takes the rank's share of the shared tensors, and its own `state` if that is stored.
 
-    The rows of guarded tables are left for `gather.run`.
+    It copies as many files as fit in `room` bytes, and streams the others. The rows of guarded
+    tables are left for `gather.run`. `copies` has the `id` of each tensor that is one already.
     """
-    own = [] if state is None else [WriteRequest("state", state.file_entries(), is_state=True)]
-    uncopied = {TABLES, MOVING} if plan.is_zero_copy else set()
-    uncopied |= {DENSE} if is_dense_copied else set()
     files = [
-        (f"{kind}{number}", items, kind not in uncopied)
+        _File(f"{kind}{number}", items, [item for item in items if not _is_copy(item, copies)])
         for kind, all_items in plan.items.items()
         for number, items in enumerate(split_into_files(all_items, CONFIG.file_bytes))
     ]
-    copied = [item for _, items, copies in files if copies for item in items]
-    gather.buffer.reset(total_bytes(copied), sum(len(item.shards) for item in copied))
-    shared = [request_for(label, items, gather, copies=copies) for label, items, copies in files]
+    fitting, streamed = list[_File](), list[_File]()
+    if sum(total_bytes(file.uncopied) for file in files) <= CONFIG.file_bytes:
+        room = max(room, CONFIG.file_bytes)
+    for file in files:
+        fits = total_bytes(file.uncopied) <= max(room, 0)
+        room -= total_bytes(file.uncopied) if fits else 0
+        (fitting if fits else streamed).append(file)
+    large = dict(state.large) if state else {}
+    own_bytes = sum(tensor.nbytes for tensor in large.values())
+    large, own_bytes = (large, own_bytes) if own_bytes <= room else ({}, 0)
+    copied = [item for file in fitting for item in file.uncopied]
+    tensors = len(large) + sum(len(item.shards) for item in copied)
+    gather.buffer.reset(total_bytes(copied) + own_bytes, tensors)
+    shared = [request_for(label, items, gather, copies) for label, items, _ in fitting]
+    for name, tensor in large.items():
+        assert state is not None
+        state.replace(name, gather.copy(tensor, None))
+    own = [] if state is None else [WriteRequest("state", state.file_entries(), is_state=True)]
     gather.copy_unguarded()
     # Last, because a traceback would keep their RocksDB checkpoints on disk.
     keyed = [gather_records(f"keyed{index}", *table) for index, table in enumerate(plan.keyed)]
-    if not plan.is_zero_copy:
+    first, own = (own, []) if state and state.large else ([], own)
+    if not (streamed or first):
         gather.start()
-    return Staged(gather, itertools.chain(shared, *keyed, own), is_zero_copy=plan.is_zero_copy)
+        return Staged(gather, itertools.chain(shared, *keyed, own))
+    read = map(partial(_streamed, gather, StagingBuffer()), streamed)
+    return Staged(gather, itertools.chain(shared, *keyed, own), itertools.chain(first, read))
+
+
+def copied_request(label: str, items: Sequence[WriteItem], buffer: StagingBuffer) -> WriteRequest:
+    """One file, copied now, on a thread beside training."""
+    buffer.reset(total_bytes(items), sum(len(item.shards) for item in items))
+    request = request_for(label, items, gather := Gather(buffer))
+    gather.copy_unguarded(beside_training=True)
+    return request
 
 
 def request_for(
-    label: str, items: Sequence[WriteItem], gather: Gather, *, copies: bool = True
+    label: str, items: Sequence[WriteItem], gather: Gather, as_views: Container[int] = ()
 ) -> WriteRequest:
-    """One file, whose rows `gather` is to copy. Without `copies`, whole blocks stay views."""
+    """One file, whose rows `gather` is to copy, but for the blocks of tensors `as_views`."""
     entries: dict[str, torch.Tensor] = {}
     chunks = []
     for index, item in enumerate(items):
@@ -143,7 +187,7 @@ def request_for(
                 span = None if item.replicated else (corner[0], corner[0] + len(tensor) - 1)
             else:
                 values = gather.view(tensor, item.start, item.stop)
-                values = gather.copy(values, None) if copies else values
+                values = values if id(tensor) in as_views else gather.copy(values, None)
                 offset = corner and (corner[0] + item.start, *corner[1:])
             entry = f"{name}@{index}" if name in entries else None
             chunks.append(ChunkMetadata(name, offset, tuple(values.shape), ids_entry, entry, span))
@@ -158,6 +202,18 @@ def gather_records(
     assert entry.records is not None
     snapshot = entry.records.snapshot(None if ids is None else torch.from_numpy(ids))
     return _record_files(label, name, entry, snapshot)
+
+
+def _is_copy(item: WriteItem, copies: Container[int]) -> bool:
+    return item.ids is None and all(id(tensor) in copies for tensor, _ in item.shards.values())
+
+
+def _streamed(gather: Gather, buffer: StagingBuffer, file: _File) -> WriteRequest:
+    label, items, _ = file
+    if items[0].ids is not None:
+        return copied_request(label, items, buffer)
+    blocks = {id(tensor) for item in items for tensor, _ in item.shards.values()}
+    return request_for(label, items, gather, blocks)
 
 
 def _record_files(

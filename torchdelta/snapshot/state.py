@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchdelta.config import CONFIG
 from torchdelta.snapshot.modules import live_state_dict
 from torchdelta.storage import tagged
 from torchdelta.storage.blocks import row_blocks
@@ -38,8 +39,9 @@ class TensorEntry(NamedTuple):
     """A tensor that the ranks have in common. `handle` stands for it in the state dicts.
 
     Each rank has the whole of a `replicated` one, and `shards` of any other, which are `spare` if
-    another rank writes them. The dirty rows of `tables` describe it; with none, it is always
-    written whole, unless it is `constant`. A keyed one has no shards and no number of rows, and is
+    another rank writes them. The rows in its `dirty_sets` describe it: those of its `tables`, or
+    of a parameter that is compared. With none it is always written whole, unless it is `constant`.
+    A keyed one has no shards and no number of rows, and is
     read from `records`.
     """
 
@@ -51,6 +53,7 @@ class TensorEntry(NamedTuple):
     tables: tuple[str, ...] = ()
     records: RecordTable | None = None
     constant: bool = False
+    dirty_sets: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, tensor: torch.Tensor, tables: Mapping[str, RowTable]) -> TensorEntry:
@@ -61,7 +64,9 @@ class TensorEntry(NamedTuple):
         handle = shards[0].tensor if replicated else tensor.detach()
         if tables:
             account_for([handle] if replicated else [handle, *(shard.tensor for shard in shards)])
-        return cls(spec, shards, replicated, spare, handle, tuple(tables))
+        return cls(
+            spec, shards, replicated, spare, handle, tuple(tables), None, False, tuple(tables)
+        )
 
     def is_finite(self) -> bool:
         """Reads this rank's live values, as far as the first NaN or infinity."""
@@ -125,6 +130,7 @@ class FlatState:
     Attributes:
         state: The state dicts, with an entry's `handle` in place of each such tensor.
         entries: The parameters and moments, by the names that versions use.
+        sources: The program's own tensor for each entry that is neither a table's nor sharded.
         direct: The keys whose entries the model's `load_state_dict` would not know.
         rules: What this rank alone knows of the optimizers, and every rank must store.
     """
@@ -141,6 +147,7 @@ class FlatState:
         self._cache = cache
         self.state: dict[str, Any] = {}
         self.entries: dict[str, TensorEntry] = {}
+        self.sources: dict[str, torch.Tensor] = {}
         self.direct: set[str] = set()
         self.rules: dict[str, Any] = {}
         self.optimizers: list[Optimizer] = []
@@ -201,6 +208,7 @@ class FlatState:
             elif isinstance(table, RecordTable):
                 spec = Spec(torch.float32, (0, table.width(for_serving=self.for_serving)))
                 entry = TensorEntry(spec, (), False, False, blank(spec), (name,), table)
+                entry = entry._replace(dirty_sets=entry.tables)
                 self.entries[MODEL + f"{name}.{RECORDS}".lstrip(".")] = entry
 
     def _add_model(self, stand_ins: dict[str, torch.Tensor]) -> None:
@@ -217,8 +225,14 @@ class FlatState:
                 (tables or isinstance(value, nn.Parameter)) and is_storable(value)
             ):
                 self._keys[id(value)], self._by_key[key] = key, value
-                value = self._add(MODEL + key, value, tables)
+                value = self._add_parameter(key, value, tables)
             state[key] = value
+
+    def _add_parameter(self, key: str, value: Any, tables: dict[str, RowTable]) -> torch.Tensor:
+        handle, entry = self._add(MODEL + key, value, tables), self.entries[MODEL + key]
+        if not tables and _is_worth_comparing(value, entry.spec):
+            self.entries[MODEL + key] = entry._replace(dirty_sets=(MODEL + key,))
+        return handle
 
     def _add_optimizers(self, given: Sequence[Optimizer]) -> None:
         self.optimizers = working_optimizers(self.model, given)
@@ -259,7 +273,17 @@ class FlatState:
                     )
                     for key, value in moments.items()
                 }
+                if not tables:
+                    self._compare_with(MODEL + name, (f"{prefix}{name}/{key}" for key in moments))
         return record | {"saved": saved}
+
+    def _compare_with(self, parameter: str, moments: Iterable[str]) -> None:
+        """Gives the moments that have a row for each of the parameter's its dirty set."""
+        weight = self.entries.get(parameter)
+        for name in moments if weight and weight.dirty_sets else ():
+            entry = self.entries.get(name)
+            if weight and entry and entry.spec.shape[:1] == weight.spec.shape[:1]:
+                self.entries[name] = entry._replace(dirty_sets=weight.dirty_sets)
 
     def _moment(self, name: str, value: Any, tables: dict[str, RowTable], *, is_own: bool) -> Any:
         """`is_own` says that no other rank has it."""
@@ -275,7 +299,17 @@ class FlatState:
 
     def _add(self, name: str, tensor: torch.Tensor, tables: dict[str, RowTable]) -> torch.Tensor:
         self.entries[name] = entry = self._cache.entry(name, tensor, tables)
+        if entry.replicated and not tables:
+            self.sources[name] = tensor
         return entry.handle
+
+
+def _is_worth_comparing(parameter: torch.Tensor, spec: Spec) -> bool:
+    """Whether few of its rows may change, and their hashes take little memory beside them."""
+    is_large = spec.nbytes >= CONFIG.compared_bytes
+    if len(spec.shape) < 2 or not spec.nbytes:
+        return bool(spec.shape and spec.nbytes) and not (is_large or parameter.requires_grad)
+    return is_large or is_dtensor(parameter) or not parameter.requires_grad
 
 
 def decode_rules(encoded: Mapping[str, str]) -> dict[str, Any]:

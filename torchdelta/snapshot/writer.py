@@ -25,7 +25,7 @@ from torchdelta.errors import (
 )
 from torchdelta.snapshot.cleanup import Cleanup
 from torchdelta.snapshot.rebase import Rebase
-from torchdelta.snapshot.staging import Staged
+from torchdelta.snapshot.staging import Staged, WriteRequest
 from torchdelta.storage import cover
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import File, Manifest, Part, TensorMetadata, count_rows
@@ -132,14 +132,14 @@ class Writer:
             if outcome.trouble:
                 raise CheckpointError(outcome.trouble) from cause
             write.on_commit(write.step, outcome.rows, outcome.nbytes)
-        except PeerFailedError as failure:
-            error = failure
         except BaseException as failure:
             error = CheckpointError(
                 f"step {write.step:,} was not written to {self._log}: {failure} "
                 "Its rows stay dirty, so the next version will have them."
             )
             error.__cause__ = failure.__cause__ or failure
+            if isinstance(failure, PeerFailedError) and peers.channel.is_closed:  # A rank is lost.
+                error = failure
         peers.channel.close()
         self._result, copying = (outcome, error), None if write.ends_rebase else write.rebase
         if write.manifest and copying:
@@ -154,20 +154,26 @@ class Writer:
         non_finite = set(manifest.non_finite or ())
         staged.gather.run()
         while (request := staged.next()) is not None:
-            store = partial(request.write, self._log, manifest, rank, only_finite=self._only_finite)
-            jobs = [store, set if self._only_finite else request.non_finite]
-            # Training waits for a base. Behind a delta it goes on, and needs its core.
-            is_awaited = not (manifest.parent or write.ends_rebase)
-            threads = threads_to_copy(request.nbytes) if is_awaited else 1
-            file, found = in_parallel(lambda job: job(), jobs, threads)
+            file, found = self._write_file(request, manifest, rank, staged)
             files.append(file)
             non_finite |= found
+            del request  # It may be a view of a table that the next call releases.
         if staged.is_invalid:
             raise CheckpointError("training went on while the tables were still being written.")
         staged.release()
         part = self._log.write_part(manifest, manifest.id, rank, "manifest", files)
         based = write.rebase.write_base(manifest) if write.rebase and write.ends_rebase else None
         return result_of(manifest, (part, files), based, non_finite)
+
+    def _write_file(
+        self, request: WriteRequest, manifest: Manifest, rank: int, staged: Staged
+    ) -> list[Any]:
+        """The File, and the parameters of which it has a NaN or an infinity."""
+        store = partial(request.write, self._log, manifest, rank, only_finite=self._only_finite)
+        jobs = [store, set if self._only_finite else request.non_finite]
+        # Unless training waits for this, it needs its core.
+        threads = threads_to_copy(request.nbytes) if staged.is_streaming else 1
+        return in_parallel(lambda job: job(), jobs, threads)
 
     def _commit(self, manifest: Manifest, ranks: Sequence[int], reports: list[Any]) -> Outcome:
         """Runs on the leader."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import mmap
+import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,28 +18,53 @@ _HEADROOM = 1.25
 
 
 class StagingBuffer:
-    """Tensors of one type follow each other with no gap, as they do in a file."""
+    """Tensors of one type follow each other with no gap, as they do in a file.
+
+    `held` is the most of its memory that has been asked for.
+    """
+
+    _buffer: torch.Tensor
 
     def __init__(self) -> None:
-        self._buffer, self._used = _new_buffer(_WIDEST_TYPE), 0
+        self._lock = threading.Lock()
+        self.release()
+        _BUFFERS.add(self)
 
     def reset(self, nbytes: int, tensors: int) -> None:
         """Makes room for so many bytes in so many tensors. Any still in use keep their memory."""
         needed, self._used = nbytes + _WIDEST_TYPE * (tensors + 1), 0
-        if needed > len(self._buffer) or tensors_on(self._buffer.untyped_storage()) > 1:
-            self._buffer = _new_buffer(int(needed * _HEADROOM))
+        with self._lock:
+            if needed > len(self._buffer) or tensors_on(self._buffer.untyped_storage()) > 1:
+                self._buffer, self.held = _new_buffer(int(needed * _HEADROOM)), 0
+            self.held = max(self.held, nbytes)
+
+    @property
+    def capacity(self) -> int:
+        return len(self._buffer)
 
     def prepare(self, nbytes: int) -> None:
         """Takes the page faults now, for a later use of about that size. From any thread."""
         if nbytes > len(self._buffer):
             larger = _new_buffer(int(nbytes * _HEADROOM))
             larger[: nbytes : mmap.PAGESIZE] = 0
-            self._buffer = max(self._buffer, larger, key=len)
+            with self._lock:
+                self._buffer, self.held = max(self._buffer, larger, key=len), max(self.held, nbytes)
+
+    def release(self) -> None:
+        self._buffer, self._used, self.held = _new_buffer(_WIDEST_TYPE), 0, 0
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         start = self._used + -self._used % dtype.itemsize
         self._used = start + math.prod(shape) * dtype.itemsize
         return self._buffer[start : self._used].view(dtype).view(tuple(shape))
+
+
+_BUFFERS: weakref.WeakSet[StagingBuffer] = weakref.WeakSet()
+
+
+def bytes_held() -> int:
+    """By all buffers of this process."""
+    return sum(buffer.held for buffer in list(_BUFFERS))
 
 
 def _new_buffer(nbytes: int) -> torch.Tensor:

@@ -12,6 +12,9 @@ from torchdelta.storage.tensors import Spec
 Parts = Mapping[str, torch.Tensor]
 """Tensors with one row for each row encoded, by the suffix of their entry in a file."""
 
+_TEN_BITS = -1 << 14  # Of a float32's significand.
+_LEAST_STEP = torch.finfo(torch.float32).tiny
+
 
 class Codec(ABC):
     @abstractmethod
@@ -43,7 +46,11 @@ class Cast(Codec):
 
 
 class RowwiseInt8(Codec):
-    """256 even steps from each row's least value to its greatest."""
+    """256 even levels over each row, with no value further from one than a 510th of its range.
+
+    The levels are rounded as far as that allows. So a row that barely moves, as under weight
+    decay, mostly keeps its bytes.
+    """
 
     def layout(self, spec: Spec) -> dict[str, Spec]:
         return {
@@ -55,6 +62,9 @@ class RowwiseInt8(Codec):
         rows = rows.float()
         least = rows.amin(dim=1, keepdim=True)
         step = (rows.amax(dim=1, keepdim=True) - least) / 255
+        step = (step.view(torch.int32) & _TEN_BITS).view(torch.float32)
+        is_flat, half = step < _LEAST_STEP, step / 2
+        least = least.where(is_flat, (least / half).floor_().add_(1).mul_(half))
         codes = (rows - least).div_(step.where(step > 0, 1)).round_().clamp_(0, 255)
         return {"": codes.to(torch.uint8), "#grid": torch.cat([least, step], dim=1)}
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
+import torch
 from torch import nn
 
-from torchdelta.tables.base import Table
+from torchdelta.tables.base import RowTable, Table
 
 # For each kind: a library, and our module whose `tables_in` yields the path and the adapter of each
 # such table in a module. It loads only once the library has, since until then no model has one.
@@ -35,6 +37,17 @@ def find_tables(model: nn.Module) -> dict[str, Table]:
             for path, table in tables_in(module):
                 tables.setdefault(plain_name(model, f"{name}.{path}".strip(".")), table)
     return tables
+
+
+def table_weights(model: nn.Module) -> Iterator[torch.Tensor]:
+    """The parameters whose rows are looked up, also where FSDP2 has made them DTensors."""
+    for table in find_tables(model).values():
+        if isinstance(table, RowTable):
+            yield table.weight
+    for module in model.modules():
+        weight = module._parameters.get("weight")
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and weight is not None:
+            yield weight
 
 
 class TableFinder:

@@ -24,7 +24,7 @@ from torchdelta.tracking.table_tracker import TableTracker
 class TrecTracker(DeltaTracker):
     """Takes the rows of sharded tables from `tracker`, whose own consumers lose nothing by it.
 
-    A sharded table of which it would miss rows is written whole, with a warning.
+    A sharded table of which it would miss rows is left to the hooks, which compare it.
 
     Args:
         tracker: The ModelDeltaTrackerTrec that tracks `model`.

@@ -54,13 +54,15 @@ class Delta:
     """The rows taken from one consumer. For each table: sorted int64 ids, or None for all rows.
 
     `compared` names the tables whose rows are found by comparison. Their other rows may have
-    changed and changed back, so a copy that was taken meanwhile cannot be trusted.
+    changed and changed back, so a copy that was taken meanwhile cannot be trusted. `reasons` says
+    for a table why its rows will go on being unknown, and what would cure that.
     """
 
     consumer: str
     ids: Mapping[str, torch.Tensor | None]
     states: dict[str, torch.Tensor] = field(default_factory=dict)
     compared: frozenset[str] = frozenset()
+    reasons: Mapping[str, str] = field(default_factory=dict)
 
     def known_tables(self) -> set[str]:
         """Those that have ids."""

@@ -191,7 +191,8 @@ class DeltaTracker(ModelDeltaTracker):
         )
         states = self._first_values(consumer)
         taken = {name: tracked.take(consumer) for name, tracked in self._trackers.items()}
-        return Delta(consumer, LazyIds(taken), states, compared)
+        reasons = {name: t.why_unknown for name, t in self._trackers.items() if t.why_unknown}
+        return Delta(consumer, LazyIds(taken), states, compared, reasons)
 
     def _register(self, tracked: TableTracker, consumer: str) -> None:
         keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)

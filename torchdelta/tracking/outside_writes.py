@@ -103,10 +103,10 @@ class OutsideWrites:
         """
         if compares and self._hashes and self._hashes.fits(rows):
             if self._is_in_doubt:
-                mark(self._hashes.update(rows, None))
+                mark(self._hashes.scan(rows))
             marked = dirty.take(_UNHASHED)
             if not self._is_in_doubt:
-                self._hashes.update(rows, marked() if marked else None)
+                self._hashes.update(rows, marked()) if marked else self._hashes.scan(rows)
         else:
             if self._is_in_doubt:
                 mark(None)

@@ -3,39 +3,64 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchdelta.arrays import Ints
+from torchdelta.arrays import Ints, no_ints
 
 _BLOCK_BYTES = 512 << 10  # With its temporaries, a block stays in the CPU's cache.
 _DEVICE_BLOCK_BYTES = 32 << 20
+_SCANNED_AT_ONCE = 1 << 18  # Rows, so that a scan needs no second set of hashes.
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 Tensors = Mapping[Any, torch.Tensor]
 """A table's weight and optimizer state, each with one entry for each row."""
 
+Convert = Callable[[Any, torch.Tensor], torch.Tensor]
+"""From a tensor's key and some of its rows to the values that count, such as those after a cast."""
+
 
 class RowHashes:
-    """64 bits for each row of a table, over all of its tensors."""
+    """64 bits for each row of a table, over all of its tensors.
 
-    def __init__(self, tensors: Tensors) -> None:
-        self._specs = _specs(tensors)
-        self._hashes = _hash_rows(tensors, None)
+    Args:
+        blocks: The values to begin with, some rows at a time, in place of the tensors' own.
+    """
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        convert: Convert | None = None,
+        blocks: Iterable[Tensors] | None = None,
+    ) -> None:
+        self._specs, self._convert = _specs(tensors), convert
+        if blocks is None:
+            self._hashes = _hash_rows(tensors, None, convert)
+        else:
+            self._hashes = np.concatenate([no_ints(), *(_hash_rows(b, None) for b in blocks)])
 
     def fits(self, tensors: Tensors) -> bool:
         """Whether these are the tensors that it has hashed, by name, type and shape."""
         return self._specs == _specs(tensors)
 
-    def update(self, tensors: Tensors, ids: Ints | None) -> Ints:
-        """Hashes those rows again, or all. Returns the ones that differ from what they were."""
-        now, place = _hash_rows(tensors, ids), slice(None) if ids is None else ids
-        differing = np.flatnonzero(now != self._hashes[place])
-        self._hashes[place] = now
-        return differing if ids is None else ids[differing]
+    def update(self, tensors: Tensors, ids: Ints) -> None:
+        """Hashes those rows again."""
+        self._hashes[ids] = _hash_rows(tensors, ids, self._convert)
+
+    def scan(self, tensors: Tensors) -> Ints:
+        """Hashes all rows again. Returns the ones that differ from what they were."""
+        differing = [no_ints()]
+        for start in range(0, len(self._hashes), _SCANNED_AT_ONCE):
+            some = slice(start, start + _SCANNED_AT_ONCE)
+            now = _hash_rows(
+                {key: each[some] for key, each in tensors.items()}, None, self._convert
+            )
+            differing.append(np.flatnonzero(now != self._hashes[some]) + start)
+            self._hashes[some] = now
+        return np.concatenate(differing)
 
 
 def _specs(tensors: Tensors) -> list[Any]:
@@ -43,10 +68,10 @@ def _specs(tensors: Tensors) -> list[Any]:
 
 
 @torch.no_grad()
-def _hash_rows(tensors: Tensors, ids: Ints | None) -> Ints:
+def _hash_rows(tensors: Tensors, ids: Ints | None, convert: Convert | None = None) -> Ints:
     count = len(next(iter(tensors.values())) if ids is None else ids)
     total = np.zeros(count, np.int64)
-    for seed, tensor in enumerate(tensors.values()):
+    for seed, (key, tensor) in enumerate(tensors.items()):
         if not tensor.numel():
             continue
         block_bytes = _BLOCK_BYTES if tensor.is_cpu else _DEVICE_BLOCK_BYTES
@@ -55,6 +80,7 @@ def _hash_rows(tensors: Tensors, ids: Ints | None) -> Ints:
         for start in range(0, count, step):
             some = slice(start, start + step)
             block = tensor[some] if rows is None else tensor.index_select(0, rows[some])
+            block = convert(key, block) if convert else block
             total[some] += _hash_block(_as_words(block), seed).cpu().numpy()
     return total
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,12 +21,10 @@ from torchdelta.tracking.base import HOOK_CONSUMERS
 from torchdelta.tracking.dirty import DirtyRows, Taken
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
-from torchdelta.tracking.optimizers import rows_with_gradient, why_every_row_moves
+from torchdelta.tracking.optimizers import rows_with_gradient, why_any_row_may_move
 from torchdelta.tracking.outside_writes import OutsideWrites
 from torchdelta.tracking.table_tracker import TableTracker
 from torchdelta.writes import WriteDetector
-
-logger = logging.getLogger("torchdelta")
 
 _MOST_LOOKUPS = 16  # That wait for a step.
 
@@ -53,7 +50,6 @@ class RowTracker(TableTracker):
         self._weight = table.weight
         self.outside = OutsideWrites(self.tensors())
         self._state_size: int | None = None  # Of its optimizer's state, before the last step.
-        self._moves_all_over = self._warned = False
         self._looked_up: NDArray[np.bool_] | None = None
         self._lookups: list[torch.Tensor] = []
         self._used_elsewhere = self._had_dense_gradient = False
@@ -168,10 +164,7 @@ class RowTracker(TableTracker):
 
     def mark_all(self, reason: str) -> None:
         self.mark(None)
-        self._moves_all_over = True
-        if not self._warned:
-            self._warned = True
-            logger.warning("Table %r is written whole in every version: %s", self.name, reason)
+        self.why_unknown = reason
 
     def notice_outside_writes(self) -> None:
         self.table.refresh()
@@ -183,7 +176,7 @@ class RowTracker(TableTracker):
         if self.outside.is_unedited:
             return
         rows = {key: self.table.layout.by_row(tensor) for key, tensor in self.tensors().items()}
-        self.outside.find(rows, self.dirty, self.mark, compares=not self._moves_all_over)
+        self.outside.find(rows, self.dirty, self.mark, compares=not self.why_unknown)
 
     def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> torch.Tensor | None:
         """Returns a sparse gradient whose rows the caller is to `mark`, with other tables'."""
@@ -196,8 +189,7 @@ class RowTracker(TableTracker):
             WriteDetector.of(weight).learn_holders(weight)
         gradient, self._state_size = weight.grad, len(state)
         self._lookups.clear()
-        reason = self._why_whole(optimizer, group, gradient)
-        self._moves_all_over = reason is not None
+        self.why_unknown = reason = self._why_unknown(optimizer, group)
         if reason:
             self.mark_all(reason)
         elif gradient is not None:
@@ -231,9 +223,7 @@ class RowTracker(TableTracker):
             self._has_gradient_hook = False
         self.outside.check(self.tensors())
 
-    def _why_whole(
-        self, optimizer: Optimizer, group: dict[str, Any], gradient: torch.Tensor | None
-    ) -> str | None:
+    def _why_unknown(self, optimizer: Optimizer, group: dict[str, Any]) -> str | None:
         if optimizer not in self._optimizers:
             return (
                 f"the tracker was not given its optimizer, a {type(optimizer).__name__}. "
@@ -244,7 +234,7 @@ class RowTracker(TableTracker):
                 "its weight is used outside its lookup, as in a tied output layer or a penalty in "
                 "the loss. To keep deltas small, use only the rows that the table returns."
             )
-        return why_every_row_moves(optimizer, group, gradient)
+        return why_any_row_may_move(optimizer, group, self.table.weight)
 
     def _before_lookup(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         table: TorchTable = self.table  # type: ignore[assignment]

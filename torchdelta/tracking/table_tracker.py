@@ -18,9 +18,11 @@ from torchdelta.tracking.listeners import WeakHook
 class TableTracker(ABC):
     """Rows go by their number in the whole table, or by raw id if they have none.
 
-    `marks` grows whenever rows are marked.
+    `marks` grows whenever rows are marked. `why_unknown` gives the cause and the cure, for as long
+    as each update may move any row.
     """
 
+    why_unknown: str | None = None
     keeps_hashes = False
 
     def __init__(self, name: str, table: Table) -> None:

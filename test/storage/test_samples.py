@@ -104,8 +104,10 @@ def test_two_ranks_go_on_in_the_same_directories(tmp_path, format, cli):
         assert_same(state, expected(5, rank))
     assert replica.poll() == 5
     assert_same(served.state_dict(), td.load_state_dict(logs[1]))
+    # The samples' int8 rows have levels that are not rounded, so all of them differ once.
+    assert [kinds(log)[3:5] for log in logs] == [["delta", "delta"], ["base", "delta"]]
     for log in logs:
-        assert kinds(log)[3] == "delta" and cli.json("verify", log)["restorable"] == [1, 2, 3, 4, 5]
+        assert cli.json("verify", log)["restorable"] == [1, 2, 3, 4, 5]
     assert_same(td.load_state_dict(logs[0]), expected(5))
 
 

@@ -173,8 +173,7 @@ def through_torchrec_each(rank, path):
 def test_torchrecs_tracker_drives_both_hooks(tmp_path):
     covered, dense, mapped = run_ranks(2, through_torchrec_each, tmp_path)[0]
     assert covered == ([16, 8], "")
-    assert dense[0] == [1001, 8]
-    assert "goods' is written whole" in dense[1]
+    assert dense[0][0] <= 4 * SIZE and dense[1] == ""  # Its rows are compared.
     assert mapped[0] == [25, 25]
     assert "sees nothing of a managed collision table" in mapped[1]
 

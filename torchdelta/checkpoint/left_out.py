@@ -35,7 +35,7 @@ class LeftOutOptimizers:
         )
         if is_ours and any(getattr(optimizer, "state", {}).values()):
             logger.warning(
-                "The tracker was not given an optimizer of its model, a %s, so checkpoints lack its "
-                "state. Pass it as `optimizer`.",
+                "The tracker was not given an optimizer of its model, a %s, so checkpoints lack "
+                "its state. Pass it as `optimizer`.",
                 type(optimizer).__name__,
             )

@@ -128,7 +128,7 @@ class LocalPlanner:
             self.outdates_copy = self._head_reads <= 2
             # All tensors are read through: a chain with damage is none to build on.
             chain = Chain(self._log, self._log.manifest(head.number), pinned=False, checked=False)
-            chain.check({name: entry.shards for name, entry in common.items() if entry.dirty_sets})
+            chain.check({n: e.shards for n, e in common.items() if self._is_in(head, n, e)})
             return chain
 
         is_stored = self._policy.joins_log and _is_version(head)

@@ -86,13 +86,31 @@ def under_fsdp(rank, path, expected=None):
         run = sharded_run(path / kind.__name__, kind)
         if expected:
             assert_same(whole_state(run.restore()), expected[kind.__name__])
-        train(run, run.model, rank, range(run.step + 1, run.step + 5))
+        with logged() as messages:
+            train(run, run.model, rank, range(run.step + 1, run.step + 5))
+        assert sum("'users' is written whole" in each for each in messages) == (kind is optim.AdamW)
         states[kind.__name__] = whole_state(run)
         assert_same(whole_state(sharded_run(run.path, kind).restore()), states[kind.__name__])
         *_, last = VersionLog(run.path).manifests()
         rows = last.tensors["model/users.weight"].rows
         assert rows == ROWS if kind is optim.AdamW else 0 < rows <= 200
+    if not expected:
+        with_one_busy_shard(rank, path / "busy")
     return states
+
+
+def with_one_busy_shard(rank, path):
+    run = sharded_run(path, td.LazyAdamW)
+    run.optimizers[0].param_groups[0]["lr"] = 0.5
+    publisher = td.DeltaPublish(path / "served", run.tracker, every=1, dtype="int8")
+    for step in range(2):
+        train_step(run.model, run.optimizers, make_batch(2 * step + rank, 600, 700))
+        publisher.publish(step)
+    publisher.close()
+    users = VersionLog(path / "served").manifest(2).tensors["model/users.weight"]
+    assert ROWS / 4 < users.rows < ROWS / 2 and users.codec == "int8"
+    stored = td.load_state_dict(path / "served")["users.weight"]
+    torch.testing.assert_close(stored, whole_state(run)[0]["users.weight"], atol=0.02, rtol=0)
 
 
 def test_fsdp2_writes_the_rows_that_changed_and_resumes_on_three_ranks(tmp_path):

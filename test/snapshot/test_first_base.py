@@ -141,7 +141,7 @@ def test_a_move_to_shared_memory_waits_for_the_rows_that_are_being_read(tmp_path
 
     monkeypatch.setattr(gather, "_copy", slow)
     run = train(Run(tmp_path, every=5), 2)
-    assert is_reading.wait(30) and run.model.share_memory().items.weight.is_shared()
+    assert is_reading.wait(30) and run.model.items.weight.share_memory_().is_shared()
     assert_last_restores(train(run, 3))
     assert addresses[0] == addresses[1]
 

@@ -9,6 +9,7 @@ from torch import nn, optim
 
 import torchdelta as td
 from test.support.models import Towers, assert_same, snapshot
+from test.support.ranks import wait_until
 from test.support.runs import Run, adagrad
 from test.support.writes import late_gathers
 from torchdelta._compat import address_of
@@ -119,3 +120,38 @@ def test_and_so_are_dirty_rows(tmp_path, monkeypatch):
 def test_a_budget_is_a_number_of_bytes(tmp_path, budget):
     with pytest.raises((TypeError, ValueError), match="memory_budget"):
         Run(tmp_path, memory_budget=budget)
+
+
+@pytest.mark.parametrize("build", [Averaged, lambda path: Run(path, with_a_view())])
+def test_a_save_in_inference_mode(tmp_path, build):
+    run = build(tmp_path).train_and_save(2).train()
+    with torch.inference_mode():
+        run.checkpoints.save(3)
+    run.checkpoints.wait()
+    assert_same(td.load_state_dict(tmp_path), run.state()[0])
+
+
+def with_a_view():
+    model = Towers()
+    model.outside = model.users.weight.detach().numpy()
+    return model
+
+
+def test_a_large_buffer_can_still_be_resized_in_place(tmp_path):
+    model = Towers()
+    model.register_buffer("queue", torch.zeros(10_000))
+    run = Run(tmp_path, model).train_and_save(3)
+    model.queue.resize_(20_000).fill_(1)
+    assert td.load_state_dict(run.save().path)["queue"].sum() == 20_000
+
+
+def test_a_step_does_not_wait_for_a_frozen_parameter(tmp_path):
+    model = wide()
+    model.head[1].requires_grad_(False)
+    run = Run(tmp_path, model, adamw).train_and_save(2)
+    with late_gathers(before_plan=True) as held:
+        run.train().save(wait=False).train()
+        wait_until(lambda: held, "the plan to be held")
+        assert len(td.list_versions(tmp_path)) == 2
+    run.checkpoints.wait()
+    Run(tmp_path, wide(), adamw).assert_restores(run.saved)

@@ -431,3 +431,12 @@ def test_a_restore_by_a_closed_hook_begins_no_hashes(tmp_path):
     run.checkpoints.close()
     run.restore().train().save()
     assert not run.tracker.take("default").compared
+
+
+def test_a_wide_row_is_hashed_in_parts_whose_order_counts():
+    rows = torch.rand(2, 5, 1 << 14)
+    hashes = RowHashes({"weight": rows})
+    rows[1] = rows[1].roll(1, 0)
+    assert hashes.scan({"weight": rows}).tolist() == [1]
+    rows[0, -1, -1] += 1
+    assert hashes.scan({"weight": rows}).tolist() == [0]

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from torchdelta.memory import spare_bytes
 from torchdelta.snapshot.budget import Budget
@@ -68,8 +69,11 @@ class Capture:
         for name, entry in self._live.items() if self.unchanged else ():
             if name not in self.unchanged:  # Nothing is known of a moment.
                 self.unchanged.difference_update(entry.dirty_sets)
+        watchlist.idle = {self.frozen_versions[name].detector for name in self.unchanged}
         for tensor in self.state.large.values() if self.state else ():
-            if not watchlist.is_proven(watchlist.watch(tensor)):
+            # A flagged tensor cannot be resized in place, as a buffer or a list of samples may be.
+            version = watchlist.watch(tensor) if isinstance(tensor, nn.Parameter) else None
+            if not watchlist.is_proven(version):
                 self._unproven.add(id(tensor))
 
     def freeze(self, ranks: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchdelta.arrays import Ints, sorted_unique
+from torchdelta.coordination.coordinator import Peers
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.replicas import Rows
 from torchdelta.snapshot.state import TensorEntry
@@ -19,6 +20,7 @@ from torchdelta.storage.chain import Chain
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.tensors import Shard, Spec
 from torchdelta.tracking.base import Delta
+from torchdelta.tracking.optimizers import USE_LAZY
 from torchdelta.tracking.row_hashes import RowHashes
 
 logger = logging.getLogger("torchdelta")
@@ -52,7 +54,8 @@ class Comparison:
     def __init__(self, codec_of: Callable[[TensorEntry], str | None]) -> None:
         self._codec_of = codec_of
         self._sets: dict[str, _DirtySet] = {}
-        self._compared: list[str] = []  # For the version in hand.
+        # For the version in hand: of each set compared, the rows that differ and all rows.
+        self._compared: dict[str, tuple[int, int]] = {}
         self._number = 0  # Of the versions that it has been told of.
         self._warned: set[str] = set()
 
@@ -74,7 +77,7 @@ class Comparison:
         With `read_head`, it takes from there the hashes that it has had no reason to keep. That
         raises CheckpointError if the head is damaged.
         """
-        found, self._compared = {}, []
+        found, self._compared = {}, {}
         read_head = read_head and cache(read_head)
         unknown = _by_dirty_set(entries, known)
         for name in self._sets.keys() - unknown.keys():
@@ -90,6 +93,15 @@ class Comparison:
                     found[name] = ids
         return found
 
+    def mostly_changed(self, peers: Peers | None = None) -> set[str]:
+        """Those found that are better written whole: for this rank's rows, or else for all ranks'.
+
+        With `peers` it is collective.
+        """
+        if peers is None:
+            return set(_mostly_changed([self._compared]))
+        return set(peers.exchange(self._compared, _mostly_changed))
+
     def settle(self, share: SavePlan, delta: Delta) -> None:
         """Learns what the ranks made of that, and rests the dirty sets that it did not help."""
         patched = share.entries.keys() - share.whole
@@ -101,9 +113,9 @@ class Comparison:
                 continue
             dirty.period = period = min(2 * dirty.period or _FIRST_PERIOD, _LONGEST_PERIOD)
             dirty.resumes_at, dirty.hashes = (self._number // period + 1) * period, {}
-            if name in delta.reasons and name not in self._warned:
+            if name not in self._warned and (warning := _why_whole(name, share, delta)):
                 self._warned.add(name)
-                logger.warning("Table %r is written whole: %s", name, delta.reasons[name])
+                logger.warning("Table %r is written whole: %s", *warning)
         self._number += 1
 
     def _compare(self, name: str, members: Entries, stored: Chain | None) -> Ints | None:
@@ -126,9 +138,16 @@ class Comparison:
             dirty.hashes[first, count], rows = hashes, rows + count
         if any(ids is None for ids in found):
             return None
-        self._compared += [name] if rows else []
         ids = sorted_unique(found)
-        return ids if len(ids) <= _MOST_CHANGED * rows else None
+        self._compared |= {name: (len(ids), rows)} if rows else {}
+        return ids
+
+
+def _mostly_changed(reports: list[dict[str, tuple[int, int]]]) -> list[str]:
+    excess: dict[str, float] = {}
+    for name, (changed, rows) in (item for report in reports for item in report.items()):
+        excess[name] = excess.get(name, 0) + changed - _MOST_CHANGED * rows
+    return [name for name, rows in excess.items() if rows > 0]
 
 
 def _by_dirty_set(entries: Entries, known: Rows) -> dict[str, dict[str, TensorEntry]]:
@@ -138,6 +157,15 @@ def _by_dirty_set(entries: Entries, known: Rows) -> dict[str, dict[str, TensorEn
             if dirty_set not in known:
                 members.setdefault(dirty_set, {})[name] = entry
     return members
+
+
+def _why_whole(dirty_set: str, share: SavePlan, delta: Delta) -> tuple[str, str] | None:
+    """A table's name, and the cause and the cure."""
+    if dirty_set in delta.reasons:
+        return dirty_set, delta.reasons[dirty_set]
+    if (entry := share.entries.get(dirty_set)) and entry.tables:  # A DTensor, which has no tracker.
+        return entry.tables[0], f"most of its rows change, as under weight decay. {USE_LAZY}"
+    return None
 
 
 def _by_rows(members: Entries) -> dict[tuple[int, int], Shards]:

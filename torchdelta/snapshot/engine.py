@@ -368,8 +368,9 @@ class SnapshotEngine:
     ) -> Rebase:
         logged, live = list[WriteItem](), list[WriteItem]()
         for item in version.capture.thawed(share.patched):
-            is_table = share.entries[next(iter(item.shards))].tables
-            (live if is_table and not plan.rebases_from_log else logged).append(item)
+            entry = share.entries[next(iter(item.shards))]
+            is_tracked = entry.tables and entry.tables == entry.dirty_sets
+            (live if is_tracked and not plan.rebases_from_log else logged).append(item)
         parts = from_tables(live), from_log(self.log, start, logged), from_keyed_tables(share)
         how = itertools.chain(*parts), version.group.index, plan.growth
         return Rebase(self.log, start, *how, is_from_log=bool(logged))

@@ -106,5 +106,5 @@ def entries_to_copy(live: FlatState, delta: Delta, group: Group) -> dict[str, Te
     return {
         name: entry._replace(shards=()) if entry.spare else entry
         for name, entry in live.entries.items()
-        if entry.tables and tables.issuperset(entry.tables) and not entry.records
+        if entry.tables and tables.issuperset(entry.dirty_sets) and not entry.records
     }

@@ -32,7 +32,8 @@ class _Copy:
         self.error: Exception | None = None
 
     def run(self) -> None:
-        with self.lock:
+        # The only mode that can write to a target which was made in either.
+        with self.lock, torch.inference_mode():
             try:
                 if not self.is_done:
                     _copy(self.source, self.ids, self.target)

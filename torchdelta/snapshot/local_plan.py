@@ -89,7 +89,12 @@ class LocalPlanner:
             logger.warning("%s Publishing starts again from a base.", error)
             self._dirty, head = {}, None
         self.outdates_copy |= len(self._replicas.unequal) > unequal
+        busy = self._comparison.mostly_changed()
+        if group.size == 1:
+            self._dirty = {name: ids for name, ids in self._dirty.items() if name not in busy}
         share, report = self._share(group, live, entries, head)
+        if group.size > 1 and busy:  # Other ranks' shards may be quiet.
+            return share, report._replace(must_reconcile=True)
         if group.size > 1:
             patches = self._rows_to_agree_on(live, head)
             report = report._replace(digest=self._replicas.digest(live, self._dirty, patches))
@@ -99,8 +104,9 @@ class LocalPlanner:
         self, peers: Peers, live: Capture, head: Manifest | None
     ) -> tuple[SavePlan, RankReport]:
         """The same where they have not, by a few more exchanges. Collective."""
-        unequal = len(self._replicas.unequal)
-        self._dirty = self._replicas.unite(peers, live, self._dirty)
+        unequal, busy = len(self._replicas.unequal), self._comparison.mostly_changed(peers)
+        dirty = {name: ids for name, ids in self._dirty.items() if name not in busy}
+        self._dirty = self._replicas.unite(peers, live, dirty)
         self._replicas.find_unequal(peers, live, self._rows_to_agree_on(live, head))
         # Other ranks would write the patches of such a tensor than have copied it.
         self.outdates_copy = len(self._replicas.unequal) > unequal

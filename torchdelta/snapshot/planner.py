@@ -11,6 +11,7 @@ FAILED, RUNNING, DONE = range(3)  # Of the copy for a new base. The least of all
 
 _PATCH_SHARE = 1.0  # A restore reads the model once, and every patch since the base.
 _MOST_LEAD = 0.25  # Of the model. A slower copy would otherwise follow right on the last.
+_LEAST_PATCHED = 0.01  # Of the model. For less, a chain is not worth keeping its old versions.
 _LONGEST_CHAIN = 1000
 _KEPT_SHARE = 2.0  # `keep` can delete nothing of a chain in use, not even superseded copies.
 
@@ -65,6 +66,7 @@ class RankReport(NamedTuple):
     has_head: bool = True  # It knows what has changed since the last version, or `first_copy`.
     first_copy: str = ""  # With no version yet: a digest of the tables that it has copied.
     digest: str = ""  # Of the dirty ids and replicated values, which all ranks should have alike.
+    must_reconcile: bool = False  # Most of its rows of some tensor have changed.
     sizes: Sizes = Sizes()  # Of its share, if the version is a delta.
     keeps_hashes: bool = False  # It finds some table's rows by comparison.
     rebase: int | None = None  # The state of its copy for a new base, if it has begun one.
@@ -105,14 +107,15 @@ def plan_version(
     first_copies = {report.first_copy for report in reports}
     has_head = all(report.has_head for report in reports) and len(first_copies) == 1
     alike = {(report.digest, report.has_head, report.first_copy) for report in reports}
-    if len(alike) > 1:
+    if len(alike) > 1 or any(report.must_reconcile for report in reports):
         return VersionPlan("reconcile", has_head)
     rules = {key: rule for report in reports for key, rule in (report.rules or {}).items()}
     base = VersionPlan("save", has_head, rules=rules or None, id=id)
     sizes = Sizes.total([report.sizes for report in reports])
     copies = [report.rebase for report in reports]
     rebase = None if copies.count(None) == len(copies) else min(each or FAILED for each in copies)
-    if not (has_head and sizes.patched_tensors) or (any(first_copies) and rebase != DONE):
+    saves_bytes = sizes.patched_tensors > _LEAST_PATCHED * sizes.model
+    if not (has_head and saves_bytes) or (any(first_copies) and rebase != DONE):
         return base
     growth = growth.after(sizes)
     delta = base._replace(growth=growth, rebase=rebase)

@@ -6,6 +6,7 @@ import json
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ from torchdelta.tables.optimizers import (
     working_optimizers,
     wrapped_left_out,
 )
-from torchdelta.tables.registry import TableFinder, plain_name, torchrec_support
+from torchdelta.tables.registry import TableFinder, plain_name, table_weights, torchrec_support
 from torchdelta.writes import account_for
 
 OPTIMIZER, RECORDS = "optimizer", "records"
@@ -231,8 +232,15 @@ class FlatState:
     def _add_parameter(self, key: str, value: Any, tables: dict[str, RowTable]) -> torch.Tensor:
         handle, entry = self._add(MODEL + key, value, tables), self.entries[MODEL + key]
         if not tables and _is_worth_comparing(value, entry.spec):
-            self.entries[MODEL + key] = entry._replace(dirty_sets=(MODEL + key,))
+            # No tracker follows a table that is a DTensor, but it is published as one.
+            is_table = is_dtensor(value) and id(value) in self._table_weights
+            named = (key.rpartition(".")[0],) if is_table else ()
+            self.entries[MODEL + key] = entry._replace(tables=named, dirty_sets=(MODEL + key,))
         return handle
+
+    @cached_property
+    def _table_weights(self) -> set[int]:
+        return set(map(id, table_weights(self.model)))
 
     def _add_optimizers(self, given: Sequence[Optimizer]) -> None:
         self.optimizers = working_optimizers(self.model, given)

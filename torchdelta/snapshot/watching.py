@@ -18,15 +18,19 @@ class Watchlist:
     """Takes any optimizer's step for the writer of all that it has seen since the last.
 
     A tensor is fit for a guard once nothing has written to it from a boundary to that step.
+
+    Attributes:
+        idle: Those that have been frozen since the last version, for which a step need not wait.
     """
 
     def __init__(self) -> None:
         self._watched: dict[WriteDetector, torch.Tensor] = {}
+        self.idle: set[WriteDetector] = set()
         self._proven: weakref.WeakSet[WriteDetector] = weakref.WeakSet()
         listen_to_optimizers(self)
 
     def clear(self) -> None:
-        self._watched = {}
+        self._watched, self.idle = {}, set()
 
     def watch(self, tensor: torch.Tensor) -> TensorVersion | None:
         """Call it at a boundary, with the program's own tensor. Returns its version, if large."""
@@ -41,7 +45,8 @@ class Watchlist:
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         for detector, tensor in self._watched.items():
-            detector.finish_guards()
+            if detector not in self.idle or tensor.grad is not None:
+                detector.finish_guards()
             detector.is_edited_early |= detector.is_at_boundary and not is_write_flag_set(tensor)
             detector.is_at_boundary = False
             self._proven.add(detector)

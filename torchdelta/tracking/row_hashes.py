@@ -14,6 +14,8 @@ from torchdelta.arrays import Ints, no_ints
 _BLOCK_BYTES = 512 << 10  # With its temporaries, a block stays in the CPU's cache.
 _DEVICE_BLOCK_BYTES = 32 << 20
 _SCANNED_AT_ONCE = 1 << 18  # Rows, so that a scan needs no second set of hashes.
+_WIDEST = 1 << 13  # Words of a row at a time, since each has a multiplier that is kept.
+_ODD = 0x5851F42D4C957F2D
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 Tensors = Mapping[Any, torch.Tensor]
@@ -81,18 +83,26 @@ def _hash_rows(tensors: Tensors, ids: Ints | None, convert: Convert | None = Non
             some = slice(start, start + step)
             block = tensor[some] if rows is None else tensor.index_select(0, rows[some])
             block = convert(key, block) if convert else block
-            total[some] += _hash_block(_as_words(block), seed).cpu().numpy()
+            total[some] += _hash_words(_as_words(block), seed).cpu().numpy()
     return total
 
 
 def _as_words(block: torch.Tensor) -> torch.Tensor:
-    """Each row's bits as int64, whatever its type, width and alignment."""
+    """Each row's bits as integers, whatever its type, width and alignment."""
     flat = block.resolve_conj().contiguous().view(-1)
     raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8).view(len(block), -1)
     size = next(size for size in _WORDS if raw.shape[1] % size == 0)
     if raw.storage_offset() % size:
         raw = raw.clone()
-    return raw.view(_WORDS[size]).long()
+    return raw.view(_WORDS[size])
+
+
+def _hash_words(words: torch.Tensor, seed: int) -> torch.Tensor:
+    first, *others = words.split(_WIDEST, dim=1) if words.shape[1] > _WIDEST else [words]
+    hashes = _hash_block(first.long(), seed)
+    for columns in others:
+        hashes.mul_(_ODD).add_(_hash_block(columns.long(), seed))
+    return hashes
 
 
 def _hash_block(words: torch.Tensor, seed: int) -> torch.Tensor:

@@ -28,7 +28,7 @@ from torchdelta.demo.experiment import auc
 from torchdelta.demo.logs import read_log
 from torchdelta.demo.train import BATCH_SIZE, Recommender
 
-RATES, SEEDS, DEMO_EVERY = (0.001, 0.003, 0.01, 0.03), range(3), 5
+RATES, SEEDS, DEMO_EVERY = (0.001, 0.003, 0.01, 0.03, 0.1), range(3), 5
 
 add = Results("optimizers").add
 

@@ -34,7 +34,7 @@ def spare_bytes(ranks: int, held: int = 0) -> int:
     return int(_SHARE * (free / sharing + held))
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)
 def _free_bytes(*_fresh_for: float) -> int:
     return max(0, min([psutil.virtual_memory().available, *_free_in_cgroups()]))
 

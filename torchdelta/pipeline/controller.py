@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import sys
 import threading
 import weakref
 from collections import deque
@@ -50,8 +51,9 @@ class EpochIterator(Iterator[Any]):
             raise StopIteration
         return batch
 
-    def __del__(self) -> None:
-        self._controller.loop_left(id(self))
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # By then, modules have lost their names.
+            self._controller.loop_left(id(self))
 
 
 class Controller:

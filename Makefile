@@ -10,7 +10,12 @@ WITH_OLD_TORCHDATA := PYTHONPATH="$(CURDIR)/$(OLD_TORCHDATA)"
 
 SUITES := test-core test-torchrec test-dataloader2 test-pipeline
 
-.PHONY: demo test $(SUITES) lint bench tutorials clean
+# For a machine that has everything installed: `make test-gpu GPU_PYTHON=python`.
+CUDA_FBGEMM := .venv/fbgemm-cuda
+GPU_NEEDS := $(if $(GPU_PYTHON),,.venv/dev .venv/torchrec $(CUDA_FBGEMM))
+ON_GPU := PYTHONPATH="$(CURDIR)/$(CUDA_FBGEMM):$(CURDIR)" $(or $(GPU_PYTHON),$(BIN)/python)
+
+.PHONY: demo test $(SUITES) lint bench gpu test-gpu bench-gpu tutorials clean
 
 demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -49,6 +54,15 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/publishing.py
 	$(BIN)/python benchmarks/summary.py
 
+gpu:
+	@nvidia-smi --list-gpus 2>/dev/null | grep GPU || { echo "There is no GPU on this machine."; exit 1; }
+
+test-gpu: gpu $(GPU_NEEDS)
+	TEST_DEVICE=cuda $(ON_GPU) -m pytest -q -n 4 test/device
+
+bench-gpu: gpu $(GPU_NEEDS)
+	$(ON_GPU) benchmarks/gpu.py
+
 tutorials: .venv/tutorials .venv/torchrec $(OLD_TORCHDATA)
 	@# From the root, so that the notebooks' links to the manual open.
 	DATALOADER2_PATH="$(CURDIR)/$(OLD_TORCHDATA)" \
@@ -72,6 +86,9 @@ clean:
 	$(PIP) --no-deps torchrec==1.9.2 fbgemm-gpu-cpu==1.8.0
 	$(PIP) tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
 	touch $@
+
+$(CUDA_FBGEMM): | .venv/base
+	$(PIP) --no-deps --target $@ fbgemm-gpu==1.8.0
 
 $(OLD_TORCHDATA): | .venv/base
 	$(PIP) --no-deps --target $@ torchdata==0.9.0

@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/dlrm.py runs/dlrm
 """
 
 import argparse
+import os
 import signal
 
 import torch
@@ -41,16 +42,16 @@ def clicks(seed):
     return Batch(dense, sparse, (ids[-1] % 2 == 0).float())
 
 
-def train(folder, epochs):
+def train(folder, epochs, device):
     torch.manual_seed(0)
     model = build_model("meta")
     _apply_optimizer_in_backward(RowWiseAdagrad, model.model.sparse_arch.parameters(), {"lr": 0.1})
     sharding = plan(model, f"{folder}/plans", "dlrm", batch_size=BATCH_SIZE, replan=True)
-    model = DistributedModelParallel(model, plan=sharding)
+    model = DistributedModelParallel(model, device=device, plan=sharding)
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
     adagrad = KeyedOptimizerWrapper(dense, lambda parameters: torch.optim.Adagrad(parameters, 0.05))
     optimizer = CombinedOptimizer([model.fused_optimizer, adagrad])
-    pipeline = TrainPipelineSparseDist(model, optimizer, torch.device("cpu"))
+    pipeline = TrainPipelineSparseDist(model, optimizer, device)
     loader = [clicks(1000 * dist.get_rank() + index) for index in range(20)]
 
     tracker = td.DeltaTracker(model, optimizer)
@@ -84,7 +85,10 @@ if __name__ == "__main__":
     parser.add_argument("folder")
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
-    dist.init_process_group("gloo")
-    train(options.folder, options.epochs)
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(options.folder, options.epochs, device)
     serve(options.folder)
     dist.destroy_process_group()

@@ -108,6 +108,16 @@ def memory_of(tensor: torch.Tensor, nbytes: int | None = None) -> memoryview:
 _ADDRESS_SPACE = ctypes.c_ubyte * (1 << 48)
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for what stands in for a tensor under vmap, or while a model is traced."""
+    return type(tensor) is torch.Tensor and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_context(kind: str, index: int, current: int) -> bool:
+    """Whether this process has opened that device. Only CUDA can tell of more than the current."""
+    return bool(_C._cuda_hasPrimaryContext(index)) if kind == "cuda" else index == current
+
+
 def backward_id() -> int | None:
     """Names the backward pass that this thread is running, if any."""
     task = int(_C._current_graph_task_id())

@@ -24,11 +24,11 @@ def sparse_rows(gradient: torch.Tensor) -> Ints:
 
 
 def sparse_rows_of_each(gradients: Sequence[torch.Tensor]) -> list[Ints]:
-    """The same for many, with one copy if they are alike."""
+    """The same for many on the CPU, with one copy if they are alike."""
     indices = [gradient._indices() for gradient in gradients]
     try:
-        joined = torch.cat(indices, dim=1)[0].cpu().numpy()
-    except (RuntimeError, ValueError):  # There are none, or they are on several devices.
+        joined = torch.cat(indices, dim=1)[0].numpy()
+    except (RuntimeError, ValueError):  # There are none, or some have more dimensions.
         return list(map(sparse_rows, gradients))
     ends = itertools.accumulate(map(torch.Tensor._nnz, gradients), initial=0)
     return [joined[start:stop] for start, stop in itertools.pairwise(ends)]

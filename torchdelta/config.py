@@ -15,6 +15,8 @@ class Config:
     block_bytes: int = 32 << 20  # What a reader holds at a time of a model that may not fit.
     parallel_bytes: int = 8 << 20  # Below this, starting a thread costs more than it saves.
     split_bytes: int = 4 << 20  # From here on, threads share the filling of one tensor.
+    transfer_bytes: int = 32 << 20  # Of a block on its way to or from a device.
+    pinned_bytes: int = 1 << 30  # Of a buffer. Torch rounds it to a power of two, and keeps it.
     manifest_bytes: int = 256 << 20
     state_bytes: int = 256 << 20
     plan_bytes: int = 64 << 20

@@ -10,7 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from torchdelta import graphs
 from torchdelta.arguments import magnitude
+from torchdelta.config import CONFIG
+from torchdelta.devices import is_on_device
+from torchdelta.errors import TorchDeltaError
 from torchdelta.tables.layout import local_part
 from torchdelta.tables.registry import table_weights
 
@@ -60,7 +64,12 @@ class LazyAdamW(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """One update. With dense gradients on an accelerator, it waits to learn their rows."""
+        """One update. Raises TorchDeltaError in the capture of a CUDA graph."""
+        if graphs.is_capturing():
+            raise TorchDeltaError(
+                "LazyAdamW counts its steps on the host, which a graph's replay would not. Call "
+                "`step()` outside the graph."
+            )
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -102,6 +111,9 @@ def _update_rows(
         gradient = gradient if gradient.sparse_dim() == 1 else gradient.to_dense().to_sparse(1)
         gradient = gradient.coalesce()
         ids, values = gradient.indices()[0], gradient.values()
+    elif is_on_device(gradient):
+        _update_masked([weight, gradient, *moments], step, group)
+        return
     else:
         ids = gradient.flatten(1).any(dim=1).nonzero()[:, 0]
         if len(ids) == len(weight):
@@ -112,6 +124,18 @@ def _update_rows(
     _update([[rows[0], values, *rows[1:], step]], group)
     for tensor, updated in zip((weight, *moments), rows, strict=True):
         tensor.index_copy_(0, ids, updated)
+
+
+def _update_masked(tensors: list[torch.Tensor], step: torch.Tensor, group: dict[str, Any]) -> None:
+    """Updates all rows and puts the idle ones back, since listing them would make it wait."""
+    rows = max(1, CONFIG.transfer_bytes * len(tensors[0]) // max(1, tensors[0].nbytes))
+    for weight, gradient, *moments in zip(*(each.split(rows) for each in tensors), strict=True):
+        is_moved = gradient.flatten(1).any(dim=1).view(-1, *[1] * (gradient.dim() - 1))
+        updated = [each.clone() for each in (weight, *moments)]
+        _update([[updated[0], gradient, *updated[1:], step.clone()]], group)
+        for own, new in zip((weight, *moments), updated, strict=True):
+            torch.where(is_moved, new, own, out=own)
+    step += 1
 
 
 def _update(each: list[list[torch.Tensor]], group: dict[str, Any]) -> None:

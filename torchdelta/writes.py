@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from torchdelta import _compat
+from torchdelta import _compat, graphs
 
 _ANNOUNCING = threading.RLock()
 _LEAST_PRUNED = 32
@@ -34,7 +34,8 @@ class WriteDetector:
 
     It rests on torch's copy-on-write flag, which falls when a pointer to write through is asked
     for. A pointer from before the flag was set passes it by. So the flag is set only while every
-    tensor on the storage is accounted for, and until then each `poll` counts a write.
+    tensor on the storage is accounted for, and until then each `poll` counts a write. On a
+    device, so does any use of a CUDA graph, whose replay passes the flag by too.
 
     There is one for each storage, since all who watch it share the flag.
 
@@ -52,6 +53,7 @@ class WriteDetector:
         self.guards: list[Guard] = []
         self.lock = threading.Lock()
         self._is_supported: bool | None = None
+        self._graph_uses: int | None = None  # At the last poll. None on the CPU.
         self._writer: int | None = None  # The thread that has announced a write.
         self._accounted: dict[int, weakref.ref[torch.Tensor]] = {}
         self._most_accounted = _LEAST_PRUNED
@@ -67,10 +69,16 @@ class WriteDetector:
             storage.write_detector = WriteDetector()
             return storage.write_detector
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether no write since the last poll could have passed the flag by."""
+        return self.is_armed and (self._graph_uses is None or self._graph_uses == graphs.uses())
+
     def poll(self, tensor: torch.Tensor) -> int:
         """A number that has changed if the storage may have been written since the last call."""
-        if not (self.is_armed and _compat.is_write_flag_set(tensor)):
+        if not (self.is_trusted and _compat.is_write_flag_set(tensor)):
             self.count += 1
+            self._graph_uses = None if tensor.is_cpu else graphs.uses()
             self.guards = []
             self.is_edited_early |= self.is_at_boundary
             self.is_armed = self._can_arm(tensor) and _compat.set_write_flag(tensor)
@@ -79,7 +87,7 @@ class WriteDetector:
     def can_guard(self, tensor: torch.Tensor) -> bool:
         """Whether a lazy clone would keep its values, and the next writer is likely one we know."""
         is_quiet = self.is_at_boundary and not self.is_edited_early
-        # On an accelerator, a graph's replay would pass the clone by.
+        # On a device, a write would move the table from under any graph that has its address.
         return is_quiet and self.is_armed and tensor.is_cpu and _compat.is_write_flag_set(tensor)
 
     def finish_guards(self) -> None:

@@ -68,6 +68,12 @@ class Recipe:
     def tracker(self, model, optimizers):
         return td.DeltaTracker(model, optimizers, audit=True)
 
+    def loss(self, model, batch):
+        return model(batch)
+
+    def on_host(self, state):
+        return state
+
     def plain(self, source):
         return source
 
@@ -93,9 +99,11 @@ class Trainer:
     def step(self, batch, step):
         self.seen.append(batch["user"].tolist())
         applies = step % self.recipe.accumulate == 0
-        syncs = applies or self.size == 1
+        syncs = applies or self.model is self.bare
         with contextlib.nullcontext() if syncs else self.model.no_sync():
-            (self.model(batch) * (1 + random.random() + np.random.rand())).backward()
+            (
+                self.recipe.loss(self.model, batch) * (1 + random.random() + np.random.rand())
+            ).backward()
         for optimizer in self.optimizers if applies else []:
             optimizer.step()
             optimizer.zero_grad()
@@ -103,7 +111,7 @@ class Trainer:
     def outcome(self):
         draws = torch.rand(1), random.random(), np.random.rand()
         state = self.recipe.state(self.bare), snapshot(*self.optimizers, self.scheduler), draws
-        return state, self.seen
+        return self.recipe.on_host(state), self.seen
 
 
 def plain_run(rank, recipe):

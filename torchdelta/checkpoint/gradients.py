@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torchdelta import graphs
 from torchdelta.checkpoint.moved_gradients import merge, places_of
+from torchdelta.devices import is_on_device
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.storage.tensors import laid_out_as
 from torchdelta.tables.layout import is_dtensor, local_part
@@ -27,6 +29,8 @@ class Gradients:
         self._model, self._optimizers = model, optimizers
         self._stepping = with_wrapped(optimizers)
         self._applied: dict[int, GradientVersion] = {}
+        for parameter in self._parameters():
+            self._trust_graphs_with(parameter)
         listen_to_optimizers(self)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -56,12 +60,19 @@ class Gradients:
     def load(self, entries: Sequence[Any] | None) -> None:
         for index, parameter in enumerate(self._parameters()):
             entry, local = entries[index] if entries else None, local_part(parameter)
-            if isinstance(entry, str):
+            if is_spent := isinstance(entry, str):
                 entry = _sparse_zeros(local) if entry == _SPENT_SPARSE else torch.zeros_like(local)
             if entry is None:
                 parameter.grad = None
-            else:
-                _set_gradient(parameter, entry.to(parameter.device))
+                continue
+            _set_gradient(parameter, entry.to(parameter.device))
+            if is_spent:
+                self._trust_graphs_with(parameter)
+
+    def _trust_graphs_with(self, parameter: torch.Tensor) -> None:
+        """A replay fills a gradient and applies it unseen, so it would seem pending for ever."""
+        if graphs.uses() and parameter.grad is not None and is_on_device(parameter.grad):
+            self._applied[id(parameter)] = GradientVersion.of(parameter.grad)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [p for optimizer in self._optimizers for p in parameters_of(optimizer)]
@@ -86,6 +97,10 @@ def _set_gradient(parameter: torch.Tensor, local: torch.Tensor) -> None:
     if is_dtensor(parameter):
         parameter.grad = torch.empty_like(parameter)
         local_part(parameter.grad).copy_(local)
+        return
+    own = parameter.grad
+    if own is not None and is_on_device(own) and own.layout is local.layout is torch.strided:
+        own.copy_(local)  # A graph may have its address.
         return
     # A TorchRec table's gradient is a view of its kernel's, which must be there first.
     kernel_weights = getattr(parameter, "_original_tensor", None)

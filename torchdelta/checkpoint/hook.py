@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from torchdelta import interrupts
+from torchdelta import devices, interrupts
 from torchdelta.arguments import optional_step
 from torchdelta.checkpoint.base import SIGNAL, VersionHook
 from torchdelta.checkpoint.ddp import Reducers, agree
@@ -145,13 +145,14 @@ class DeltaCheckpointing(VersionHook):
         with interrupts.deferred(), self._together("restore()") as coordinator:
             self._wait_for_write(or_warn=True)
             coordinator.on_leader(self._engine.finish_cleanup)
+            devices.synchronize()
             with ExitStack() as undo:
                 if (restore := self._choose(coordinator, step, fallback, undo)) is None:
                     return None
                 # The user's own code goes first: only it can still refuse, and that can be undone.
                 self._engine.cancel_rebase()  # It reads the tables, which a loader may replace.
                 size, ddp = coordinator.group.size, restore.state["ddp"] or []
-                with self._extras.loading(restore.state["extra"]):
+                with self._extras.loading(restore.state["extra"], restore.state["extra_devices"]):
                     restore.try_out(undo)
                     with restore.chain.distrusted():
                         offer = self._reducers.offer(ddp if restore.is_same_size else [], size)
@@ -161,6 +162,7 @@ class DeltaCheckpointing(VersionHook):
                 restore.apply()
                 self._gradients.load(restore.gradients)
                 self._reducers.load(ddp, buckets, size)
+            devices.synchronize()
             if batches is not None:
                 position = restore.state["position"]
                 if "hooks" not in position and position["phase"] != Phase.BEFORE.value:
@@ -211,7 +213,10 @@ class DeltaCheckpointing(VersionHook):
 
     def _pass_boundary(self) -> None:
         # Some optimizers have no state before their first step.
-        if self._engine.awaits_first_base and not self._gradients.any_pending():
+        engine = self._engine
+        if engine.awaits_first_base and (
+            engine.has_begun_first_base or not self._gradients.any_pending()
+        ):
             super()._pass_boundary()
 
     def _more_state(self, step: int, group: Group) -> Mapping[str, Any]:
@@ -220,7 +225,7 @@ class DeltaCheckpointing(VersionHook):
         else:
             position = Position(step).to_state(rng.capture(), group.size) | {"hooks": None}
         ddp, extra = self._reducers.state(group.size), self._extras.state()
-        return {"position": position, "ddp": ddp, "extra": extra, **self._gradients.state()}
+        return {"position": position, "ddp": ddp, **extra, **self._gradients.state()}
 
     def _save(self, topic: str, step: int | None, **how: bool) -> bool:
         with interrupts.deferred():

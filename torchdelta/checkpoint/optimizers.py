@@ -11,11 +11,12 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
+from torchdelta.devices import is_on_device
 from torchdelta.errors import describe
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.snapshot.loading import name_faults
 from torchdelta.snapshot.state import FlatState
-from torchdelta.storage.tensors import Spec, laid_out_as
+from torchdelta.storage.tensors import Spec, is_dense, laid_out_as
 from torchdelta.tables.optimizers import (
     apart_from_wrappers,
     is_partitioned,
@@ -70,9 +71,9 @@ class OptimizerLoad:
         ):
             for name, parameter in now["loose"].items():
                 parameter.copy_(stored["loose"][name])
-            _load(optimizer, stored.get("opaque", stored["saved"]))
+            _load(optimizer, stored.get("opaque", stored["saved"]), is_final=True)
             for number, saved in stored.get("wrapped", {}).items():
-                _load(with_wrapped([optimizer])[number], saved)
+                _load(with_wrapped([optimizer])[number], saved, is_final=True)
 
     def _fit(self, moments: Mapping[str, torch.Tensor], names: Iterable[str]) -> None:
         """Deals with the parts of the state that only TorchRec has."""
@@ -111,11 +112,15 @@ def _may_refuse(optimizer: Optimizer) -> bool:
 def _copy_but_moments(saved: Any) -> Any:
     """A copy that shares the large tensors."""
     leaves = _pytree.tree_leaves(saved)
-    return copy.deepcopy(saved, {id(t): t for t in leaves if torch.is_tensor(t) and t.dim()})
+    return copy.deepcopy(saved, {id(t): t for t in leaves if torch.is_tensor(t) and t.numel() > 1})
 
 
-def _load(optimizer: Optimizer, saved: Any) -> None:
+def _load(optimizer: Optimizer, saved: Any, *, is_final: bool = False) -> None:
+    """Unless it `is_final`, it overwrites no tensor that `_copy_but_moments` shares."""
     local = local_optimizer(optimizer)
+    groups = [dict(group) for group in optimizer.param_groups]
+    on_device = filter(is_on_device, parameters_of(optimizer))
+    states = [(each, dict(state_of(local, each))) for each in on_device]
     if local is not optimizer:
         local.state.clear()  # It would keep what the version lacks.
     with apart_from_wrappers(optimizer):
@@ -131,3 +136,22 @@ def _load(optimizer: Optimizer, saved: Any) -> None:
                 loaded[key] = laid_out_as(parameter, kept)
             elif isinstance(value, str | bytes):  # These it takes for lists, and garbles.
                 loaded[key] = value
+    for earlier, group in zip(groups, optimizer.param_groups, strict=False):
+        group.update(
+            {key: _kept(earlier.get(key), group[key]) for key in group.keys() - {"params"}}
+        )
+    for parameter, earlier in states:
+        loaded = state_of(local, parameter)
+        for key in loaded.keys() & earlier.keys():
+            loaded[key] = _kept(earlier[key], loaded[key], any_size=is_final)
+
+
+@torch.no_grad()
+def _kept(own: Any, loaded: Any, *, any_size: bool = False) -> Any:
+    """A tensor on a device takes the loaded value in place, since a graph may have its address."""
+    if type(own) is type(loaded) is tuple and len(own) == len(loaded):  # Such as `betas`.
+        return tuple(map(_kept, own, loaded))
+    are_dense = type(own) is type(loaded) is torch.Tensor and is_dense(own) and is_dense(loaded)
+    if not (are_dense and is_on_device(own) and Spec.of(own) == Spec.of(loaded)):
+        return loaded
+    return own.copy_(loaded) if any_size or own.numel() == 1 else loaded

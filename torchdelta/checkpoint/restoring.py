@@ -20,7 +20,8 @@ from torchdelta.storage.tensors import Spec
 from torchdelta.tables.optimizers import is_partitioned, local_optimizer
 from torchdelta.tables.registry import torchrec_support
 
-_PARTS = ("optimizers", "wrappers", "rules", "hidden", "tables", "extra", "position", "ddp")
+_OF_MODEL = ("optimizers", "wrappers", "rules", "hidden", "tables")
+_PARTS = (*_OF_MODEL, "extra", "extra_devices", "position", "ddp")
 _GRADIENTS = ("gradients", "gradient_places")
 
 

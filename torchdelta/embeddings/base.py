@@ -55,6 +55,7 @@ class KeyedTable(nn.Module, ABC):
     """
 
     _reserved: _Lookup | None = None
+    _routes_in_backward = True  # Or else at its end.
 
     def __init__(
         self, embedding_dim: int, seed: int, num_buckets: int, init_range: float | None
@@ -127,8 +128,8 @@ class KeyedTable(nn.Module, ABC):
         """What autograd sees as the source of the rows."""
 
     @abstractmethod
-    def _backward(self, proposal: Any, gradient: torch.Tensor) -> torch.Tensor | None:
-        """Takes the gradient of the proposal's rows, and returns that of the leaf."""
+    def _backward(self, proposal: Any, route: Route, gradient: torch.Tensor) -> torch.Tensor | None:
+        """Takes the gradient of the rows that this rank asked for, and returns that of the leaf."""
 
     @abstractmethod
     def _keep_shard(self, router: Router) -> None:
@@ -180,7 +181,7 @@ class KeyedTable(nn.Module, ABC):
             reserved = self._reserved
             # A forward hook may have put other ids in place of those that were reserved for.
             lookup = reserved if reserved and reserved.input is ids else self._accept(ids)
-            rows = _TrainingLookup.apply(self._leaf(), self, lookup.route, lookup.proposal)
+            rows = _TrainingLookup.apply(self._leaf(), self, lookup)
             if not torch.is_grad_enabled():
                 self._expect_recompute(enclosing_function(), lookup.proposal)
             places = lookup.places
@@ -194,6 +195,8 @@ class KeyedTable(nn.Module, ABC):
     def _accept(self, ids: torch.Tensor) -> _Lookup:
         route, places = self._route(ids)
         with route.together(), interrupts.deferred():
+            if self._routes_in_backward:
+                route.expect_backward_on(ids.device)
             return _Lookup(ids, route, places, self._propose(route.ids, route.counts))
 
     @contextmanager
@@ -202,7 +205,7 @@ class KeyedTable(nn.Module, ABC):
         if len(batches) == 1:
             self._reserved = self._accept(batches[0])
         else:  # The first lookup would outdate the proposals for the others.
-            self._accept(torch.from_numpy(np.concatenate([*map(inputs.flat_ids, batches)])))
+            self._accept(torch.cat([ids.flatten().to(batches[0].device) for ids in batches]))
         try:
             yield
         finally:
@@ -245,15 +248,17 @@ class KeyedTable(nn.Module, ABC):
 
 
 class _TrainingLookup(torch.autograd.Function):
+    """Its rows go to the ids' device in here, since that decides which thread runs its backward."""
+
     @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, table: KeyedTable, route: Route, proposal: Any) -> Any:
-        ctx.lookup = table, route, proposal
+    def forward(ctx: Any, _: torch.Tensor, table: KeyedTable, lookup: _Lookup) -> Any:
+        ctx.lookup = table, lookup.route, lookup.proposal
         with interrupts.deferred():
-            rows = table._commit(proposal)
-        return route.to_askers(rows)
+            rows = table._commit(lookup.proposal)
+        return lookup.route.to_askers(rows).to(lookup.input.device)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         table, route, proposal = ctx.lookup
-        return table._backward(proposal, route.to_owners(gradient)), None, None, None
+        return table._backward(proposal, route, gradient), None, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import threading
 import weakref
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.amp import GradScaler
 
 from torchdelta import _compat, interrupts
 from torchdelta.arrays import Ints
+from torchdelta.embeddings.routing import Route
 from torchdelta.errors import TorchDeltaError
 from torchdelta.storage import finite
 
@@ -24,29 +26,34 @@ Gradient = tuple[Ints, torch.Tensor]
 class BackwardPass:
     """An optimizer must see each row's whole gradient once, however many lookups had the row.
 
-    Only autograd holds a pass, so one that fails leaves nothing behind.
+    Gradients go to their owners at its end, in one order on all ranks. Before that, the threads of
+    several devices may run side by side. Only autograd holds a pass, so one that fails leaves
+    nothing behind.
     """
 
     def __init__(self) -> None:
         self.is_over = False
-        self._gradients: dict[KVTable, list[Gradient]] = {}
+        self._lookups: list[tuple[KVTable, Ints, Route, torch.Tensor]] = []
 
     @staticmethod
     def current() -> BackwardPass:
         number = _compat.backward_id()
-        if (current := _PASSES.get(number)) is None:
-            current = _PASSES[number] = BackwardPass()
-            _compat.after_backward(current._update)
+        with _STARTING:
+            if (current := _PASSES.get(number)) is None:
+                current = _PASSES[number] = BackwardPass()
+                _compat.after_backward(current._update)
         return current
 
-    def add(self, table: KVTable, gradient: Gradient) -> None:
-        self._gradients.setdefault(table, []).append(gradient)
+    def add(self, table: KVTable, ids: Ints, route: Route, gradient: torch.Tensor) -> None:
+        self._lookups.append((table, ids, route, gradient))
 
     def _update(self) -> None:
         """Updates all the tables, or none if any has a gradient that is not finite, on any rank."""
-        self.is_over = True
-        _check_scalers([table for table in self._gradients if not table._knows_scaler])
-        totals = {table: _unscaled(table, parts) for table, parts in self._gradients.items()}
+        self.is_over, gradients = True, dict[KVTable, list[Gradient]]()
+        for table, ids, route, gradient in sorted(self._lookups, key=lambda each: -each[2].number):
+            gradients.setdefault(table, []).append((ids, route.to_owners(gradient.cpu())))
+        _check_scalers([table for table in gradients if not table._knows_scaler])
+        totals = {table: _unscaled(table, parts) for table, parts in gradients.items()}
         is_finite = all(finite.is_finite(total) for _, total in totals.values())
         for router in dict.fromkeys(table._router for table in totals if table._router):
             is_finite = bool(router.swap_numbers([is_finite] * router.size).all())
@@ -59,6 +66,7 @@ class BackwardPass:
                     table._update(ids, total)
 
 
+_STARTING = threading.Lock()
 _PASSES: weakref.WeakValueDictionary[int | None, BackwardPass] = weakref.WeakValueDictionary()
 
 

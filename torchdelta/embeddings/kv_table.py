@@ -30,7 +30,7 @@ from torchdelta.embeddings.handles import (
     take_checkpoint,
 )
 from torchdelta.embeddings.kv_backward import BackwardPass
-from torchdelta.embeddings.routing import Router, is_one_of_several_ranks
+from torchdelta.embeddings.routing import Route, Router, is_one_of_several_ranks
 from torchdelta.errors import TorchDeltaError
 
 
@@ -45,6 +45,7 @@ class KVTable(KeyedTable):
 
     learning_rate: torch.Tensor
     _scaler: GradScaler | None
+    _routes_in_backward = False
 
     def __init__(
         self,
@@ -328,10 +329,10 @@ class KVTable(KeyedTable):
         if backward_id() is None:  # A checkpoint inside another joins the outermost pass too.
             node.register_prehook(enter)
 
-    def _backward(self, found: _Found, gradient: torch.Tensor) -> None:
+    def _backward(self, found: _Found, route: Route, gradient: torch.Tensor) -> None:
         outer = self._outer_pass and self._outer_pass()
         current = outer if outer and not outer.is_over else BackwardPass.current()
-        current.add(self, (found.ids, gradient))
+        current.add(self, found.ids, route, gradient)
 
     def _update(self, ids: Ints, gradient: torch.Tensor) -> None:
         self._announce(ids, None, no_ints())

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,10 +14,15 @@ import torch
 import torch.distributed as dist
 
 from torchdelta.arrays import Ints, group_order
+from torchdelta.devices import in_use
 from torchdelta.embeddings.hashing import split_evenly
 from torchdelta.errors import TorchDeltaError, describe, name_ranks
 
 _REFUSED = -1  # In place of a lookup's tag.
+_NUMBERS = itertools.count()
+_AWAITING_BACKWARD: weakref.WeakKeyDictionary[ShardedRoute, torch.device] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def is_one_of_several_ranks() -> bool:
@@ -47,7 +54,10 @@ class Router:
         """One all_to_all, of that many rows to and from each rank."""
         device = torch.device("cpu")
         if "gloo" not in dist.get_backend(self.group):
-            device = torch.accelerator.current_accelerator() or device
+            bound = (self.group or dist.group.WORLD).bound_device_id  # type: ignore[union-attr]
+            device = bound or next(
+                iter(in_use()), torch.accelerator.current_accelerator() or device
+            )
         result = torch.empty(sum(received), *tensor.shape[1:], dtype=tensor.dtype, device=device)
         dist.all_to_all_single(result, tensor.to(device).contiguous(), received, sent, self.group)
         return result.to(tensor.device)
@@ -104,10 +114,16 @@ class Router:
 
 
 class Route:
-    """One lookup of an unsharded table. `ids` are distinct and sorted, with their `counts`."""
+    """One lookup of an unsharded table. `ids` are distinct and sorted, with their `counts`.
+
+    A later lookup has a higher `number`.
+    """
 
     def __init__(self, ids: Ints, counts: Ints) -> None:
-        self.ids, self.counts = ids, counts
+        self.ids, self.counts, self.number = ids, counts, next(_NUMBERS)
+
+    def expect_backward_on(self, device: torch.device) -> None:
+        """Raises if `to_owners` could then run beside another lookup's, on another thread."""
 
     def together(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -140,6 +156,15 @@ class ShardedRoute(Route):
         super().__init__(own, np.bincount(inverse, arrived[:, 1], len(own)).astype(np.int64))
         self._order, self._inverse = torch.from_numpy(order), torch.from_numpy(inverse)
 
+    def expect_backward_on(self, device: torch.device) -> None:
+        for route, other in list(_AWAITING_BACKWARD.items()):
+            if other != device and route._router.group is self._router.group:
+                raise TorchDeltaError(
+                    f"Sharded ZCH tables got ids on {other} and on {device}, so ranks could send "
+                    "their gradients in different orders. Put the ids of all on one device."
+                )
+        _AWAITING_BACKWARD[self] = device
+
     def together(self) -> AbstractContextManager[None]:
         return self._router.together()
 
@@ -150,6 +175,7 @@ class ShardedRoute(Route):
 
     def to_owners(self, gradient: torch.Tensor) -> torch.Tensor:
         """The mean over ranks, as DDP takes it for the dense part."""
+        _AWAITING_BACKWARD.pop(self, None)
         ordered = gradient.index_select(0, self._order.to(gradient.device))
         arrived = self._router.swap(ordered, self._sent, self._received)
         total = arrived.new_zeros(len(self.ids), gradient.shape[1])

@@ -16,7 +16,7 @@ from torchdelta.arguments import INT64_MAX, one_of, whole_number
 from torchdelta.arrays import Ints, no_ints, sparse_rows
 from torchdelta.embeddings import inputs, resets
 from torchdelta.embeddings.base import KeyedTable
-from torchdelta.embeddings.routing import Router, is_one_of_several_ranks
+from torchdelta.embeddings.routing import Route, Router, is_one_of_several_ranks
 from torchdelta.embeddings.slots import Allotment, Ledger, Slots
 from torchdelta.errors import Misfit
 from torchdelta.writes import announced_writes, finish_guards
@@ -197,8 +197,8 @@ class ZchTable(KeyedTable):
     def _leaf(self) -> torch.Tensor:
         return self.weight
 
-    def _backward(self, allotment: Allotment, gradient: torch.Tensor) -> torch.Tensor:
-        rows = allotment.rows
+    def _backward(self, allotment: Allotment, route: Route, gradient: torch.Tensor) -> torch.Tensor:
+        rows, gradient = allotment.rows, route.to_owners(gradient).to(self.weight.device)
         if allotment in self._awaiting_backward:
             self._awaiting_backward.remove(allotment)
         else:  # A step ended the rows' protection, so some may have new owners.

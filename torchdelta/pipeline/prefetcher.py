@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 
-import torch
-
 from torchdelta.coordination.clock import PauseClock
+from torchdelta.devices import helper_thread
 from torchdelta.pipeline.position import Progress
 from torchdelta.pipeline.queue import PrefetchQueue
 from torchdelta.pipeline.sources import Reader
@@ -25,10 +23,7 @@ class Prefetcher:
     def __init__(self, queue: PrefetchQueue, clock: PauseClock) -> None:
         self._queue, self._clock = queue, clock
         self._is_closing = False
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._thread = threading.Thread(
-            target=self._run, args=(device,), name="torchdelta-fetch", daemon=True
-        )
+        self._thread = helper_thread(self._run, "fetch", daemon=True)
         self._thread.start()
 
     def join(self) -> None:
@@ -39,9 +34,7 @@ class Prefetcher:
         if self._thread.is_alive():
             logger.warning("The source is stuck in a fetch. Its thread ends when that returns.")
 
-    def _run(self, device: int | None) -> None:
-        if device is not None:
-            torch.cuda.set_device(device)  # Each thread has its own, and a source may rely on it.
+    def _run(self) -> None:
         while self._work():
             pass
 

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 import xxhash
 
+from torchdelta import devices
 from torchdelta.pipeline.generators import Generators
 
 logger = logging.getLogger("torchdelta")
 
 RngState = dict[str, Any]
 
-_ACCELERATORS = ("cuda", "xpu")
 _PROBES = 16  # Each costs some tens of microseconds.
 
 
 def capture(generators: Generators | None = None) -> RngState:
-    """The global generators of torch, Python and numpy, and a source's own."""
+    """The global generators of torch, Python, numpy and each device in use, and a source's own."""
     version, words, gauss = random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
     if "key" in numpy["state"] and numpy["bit_generator"] == "MT19937":
@@ -35,9 +35,10 @@ def capture(generators: Generators | None = None) -> RngState:
         "numpy": numpy,
         "generators": generators.get() if generators else {},
     }
-    for name in _ACCELERATORS:
-        if getattr(torch, name).is_initialized():
-            state[name] = getattr(torch, name).get_rng_state()
+    if (used := devices.in_use()) and hasattr(torch.get_device_module(used[0]), "get_rng_state"):
+        first, *others = map(torch.get_device_module(used[0]).get_rng_state, used)
+        state[used[0].type] = first
+        state["other_devices"] = dict(zip(map(str, used[1:]), others, strict=True))
     return state
 
 
@@ -45,9 +46,13 @@ def apply(state: RngState, generators: Generators | None = None) -> None:
     _set_globals(state, torch.default_generator, random, np.random)
     if generators:
         generators.set(state["generators"])
-    for name in _ACCELERATORS:
-        if name in state and getattr(torch, name).is_available():
-            getattr(torch, name).set_rng_state(state[name])
+    kind = torch.accelerator.current_accelerator()
+    if kind and kind.type in state and (module := torch.get_device_module(kind)).is_available():
+        for name, own in state.get("other_devices", {}).items():
+            if torch.device(name).index < module.device_count():
+                module.set_rng_state(own, torch.device(name))
+        # The rank may have been given another device than it had.
+        module.set_rng_state(state[kind.type], next(iter(devices.in_use()), kind))
 
 
 def check(state: RngState) -> None:

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from torchdelta import interrupts
+from torchdelta import devices, graphs, interrupts
 from torchdelta.arguments import is_number, timeout_seconds
 from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.rwlock import RWLock
@@ -107,8 +107,8 @@ class Subscriber:
             raise ValueError(f"`interval` must be a positive number of seconds, not {interval!r}.")
         if not self._is_following:
             self._closed = threading.Event()
-            self._follower = threading.Thread(
-                target=self._follow, args=(interval, self._closed), name="torchdelta-follow"
+            self._follower = devices.helper_thread(
+                partial(self._follow, interval, self._closed), "follow"
             )
             self._follower.start()
         return self
@@ -117,6 +117,7 @@ class Subscriber:
     def read(self, timeout: float | timedelta = _FIRST_VERSION_SECONDS) -> Iterator[nn.Module]:
         """A block in which the model is one whole version. Any number may be open, and may nest.
 
+        That covers the kernels which it launches, on any stream.
         Before the first version it waits for one, and polls unless a thread follows. After
         `timeout` seconds, or at once if the version is of another model, it raises CheckpointError.
         """
@@ -235,7 +236,7 @@ class Subscriber:
             # Tensors made in inference mode can be written only in it, and it is set by thread.
             parameters = (each for each in self._model.parameters() if not is_lazy(each))
             is_frozen = any(each.is_inference() for each in parameters)
-            with torch.inference_mode(is_frozen), self._lock.writing():
+            with torch.inference_mode(is_frozen), self._writing():
                 with ExitStack() as undo, chain.distrusted():
                     load = load or ModelLoad.reshaping(chain, flatten, self._buffers, undo)
                     load.try_out(undo)
@@ -248,6 +249,16 @@ class Subscriber:
                 self._served, self._is_torn = manifest, False
         self._seen = seen
         return number
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A reader's kernels may outlast its block, on any stream, and so may an update's."""
+        with self._lock.writing(), graphs.NO_CAPTURE if devices.in_use() else nullcontext():
+            devices.synchronize()
+            try:
+                yield
+            finally:
+                devices.synchronize()
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:

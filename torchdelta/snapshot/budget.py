@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
+
 from torchdelta.config import CONFIG
 from torchdelta.memory import spare_bytes
 from torchdelta.storage.buffers import StagingBuffer, bytes_held
@@ -27,6 +31,10 @@ class Budget:
         if own > (most := max(most, CONFIG.file_bytes)):
             self.release()
         return most
+
+    def pin_for(self, devices: Sequence[torch.device]) -> None:
+        self.whole.pin_for(devices)
+        self.rows.pin_for(devices)
 
     def release(self) -> None:
         self.whole.release()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchdelta.devices import devices_of, in_use
 from torchdelta.memory import spare_bytes
 from torchdelta.snapshot.budget import Budget
 from torchdelta.snapshot.gather import Gather
@@ -55,6 +56,11 @@ class Capture:
         self._unproven: set[int] = set()  # The same, for those that must get no guard.
         self._guarded: set[WriteDetector] = set()
         self._spare = 0
+        if in_use():
+            shards = (shard.tensor for entry in live.entries.values() for shard in entry.shards)
+            budget.pin_for(
+                devices_of([*shards, *(self.state.large.values() if self.state else ())])
+            )
 
     def watch(self, watchlist: Watchlist, earlier: Mapping[str, TensorVersion]) -> None:
         """Has `watchlist` follow what no tracker does. `earlier` are the head's frozen versions."""
@@ -85,7 +91,8 @@ class Capture:
         is_held, whole = False, list[torch.Tensor]()
         for _, entry in sorted(self._live.items()):  # As the files will have them.
             tensors = [shard.tensor for shard in entry.shards]
-            if entry.records:
+            # Rows are compared on their device, so that only those that differ leave it.
+            if entry.records or (entry.dirty_sets and tensors and not tensors[0].is_cpu):
                 is_held = True
             elif not (entry.dirty_sets and known.issuperset(entry.dirty_sets)):
                 whole += tensors

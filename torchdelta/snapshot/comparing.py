@@ -180,7 +180,7 @@ def _as_stored(
     codecs: Mapping[str, str | None], key: tuple[str, int], rows: torch.Tensor
 ) -> torch.Tensor:
     codec = codecs[key[0]]
-    return CODECS[codec].decode(CODECS[codec].encode(rows.cpu()), rows.dtype) if codec else rows
+    return CODECS[codec].decode(CODECS[codec].encode(rows), rows.dtype) if codec else rows
 
 
 def _is_in(stored: Chain, name: str, entry: TensorEntry, codec: str | None) -> bool:

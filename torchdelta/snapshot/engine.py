@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from torchdelta import devices
 from torchdelta.coordination.coordinator import Coordinator, Peers
 from torchdelta.coordination.rendezvous import Group
 from torchdelta.errors import CheckpointError, TrackingError
@@ -103,6 +104,11 @@ class SnapshotEngine:
     @property
     def awaits_first_base(self) -> bool:
         return not (self._next_number or self._has_restored or self._rejoin or self._needs_base)
+
+    @property
+    def has_begun_first_base(self) -> bool:
+        """Or has found that there is to be none."""
+        return self._idle_boundaries >= _FIRST_BASE_AT
 
     def save(
         self,
@@ -263,6 +269,7 @@ class SnapshotEngine:
         first = self._rebase if isinstance(self._rebase, FirstBase) else None
         assert self._next_number is not None
         head = first.finish(self._next_number, self._timeout) if first else self.head
+        devices.synchronize()  # The step may have run on any stream.
         live, cost, group = self._flatten(), self.costs.current, coordinator.group
         refuse_misplaced_tables(live, group)
         if self.head is None and not self._policy.for_serving:

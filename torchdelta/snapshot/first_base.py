@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import secrets
-import threading
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 import xxhash
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from torchdelta import interrupts
 from torchdelta.arrays import no_ints
 from torchdelta.config import CONFIG
 from torchdelta.coordination.rendezvous import Group
+from torchdelta.devices import devices_of, helper_thread
 from torchdelta.snapshot.local_plan import Policy
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.planner import DONE, Growth
@@ -51,6 +52,7 @@ class FirstBase(Rebase):
         head = FORMAT, policy.purpose, "", _FIRST, secrets.token_hex(8), None, 0, group.size, 0.0
         share = SavePlan(entries, dict.fromkeys(entries, no_ints()), set(entries), group)
         self._row_bytes = Counter[str]()
+        self._devices = devices_of(s.tensor for entry in entries.values() for s in entry.shards)
         for entry in entries.values():  # This rank's part of a row of each table.
             own = sum(shard.tensor.nbytes / max(1, len(shard.tensor)) for shard in entry.shards)
             self._row_bytes[entry.tables[0]] += int(own / (group.size if entry.replicated else 1))
@@ -66,7 +68,8 @@ class FirstBase(Rebase):
         nbytes = sum(len(ids.get(table, ())) * size for table, size in self._row_bytes.items())
         if (nbytes := min(int(nbytes * _GROWTH), most_bytes)) > buffer.capacity:
             buffer.release()
-            threading.Thread(target=buffer.prepare, args=[nbytes], name="torchdelta-copy").start()
+            buffer.pin_for(self._devices)
+            helper_thread(partial(buffer.prepare, nbytes), "copy").start()
 
     def finish(self, number: int, timeout: float) -> Manifest | None:
         """Waits for the copy. Returns it as a head for version `number`, if it can be that."""

@@ -2,7 +2,8 @@
 
 A lazy clone guards each table from the boundary until its rows are copied. A writer that we know
 of first finishes that table's copies. Any other makes torch move the table, and leaves the clone
-as it was.
+as it was. A table on a device has no guard: its rows are gathered there at the boundary, and only
+their way to the host is left for later.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from torchdelta._compat import lazy_clone
 from torchdelta.errors import CheckpointError
 from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
+from torchdelta.storage.transfers import Download
 from torchdelta.writes import WriteDetector, account_for
 
 
@@ -59,7 +61,7 @@ class Gather:
     ) -> None:
         self.buffer, self.is_closed = buffer, False
         self._timeout, self._stalling, self._pid = timeout, stalling, os.getpid()
-        self._is_started = threading.Event()
+        self._is_started, self._download = threading.Event(), Download()
         self._clones: dict[WriteDetector, list[torch.Tensor]] = {}
         self._detectors: dict[int, WriteDetector] = {}  # By the `id` of a clone.
         self._copies: dict[WriteDetector | None, list[_Copy]] = {}
@@ -99,17 +101,20 @@ class Gather:
         return copy.target
 
     def copy_unguarded(self, *, beside_training: bool = False) -> None:
-        """Copies now from the tensors that have no guard."""
-        copies = self._copies.get(None, [])
-        # An accelerator's copies must stay on this thread's stream.
-        is_shared = not beside_training and all(copy.source.is_cpu for copy in copies)
-        threads = threads_to_copy(sum(copy.target.nbytes for copy in copies) if is_shared else 0)
+        """Copies now from the tensors that have no guard. From a device, `run` ends that."""
+        copies = [copy for copy in self._copies.get(None, ()) if copy.source.is_cpu]
+        for copy in self._copies.get(None, ()):
+            if not copy.source.is_cpu:
+                self._download.add(copy.source, copy.ids, copy.target)
+        nbytes = sum(copy.target.nbytes for copy in copies)
+        threads = 1 if beside_training else threads_to_copy(nbytes)
 
         def run(copy: _Copy) -> None:
             with WriteDetector.of(copy.source).lock if beside_training else nullcontext():
                 _copy(copy.source, copy.ids, copy.target)
 
         in_parallel(run, copies, threads)
+        self._download.release_sources()
         self._copies.pop(None, None)
 
     def start(self) -> None:
@@ -123,6 +128,7 @@ class Gather:
             self._run_copies(detector)
             if self._is_started.is_set():
                 self._release(detector)
+        self._download.wait()
         for copies in self._copies.values():
             for copy in copies:
                 if copy.error:
@@ -142,6 +148,7 @@ class Gather:
             if self._is_started.is_set():  # Another hook may count on them.
                 self._run_copies(detector)
             self._release(detector)
+        self._download.wait()
         self._copies, self._selected, self._earlier, self._detectors = {}, {}, {}, {}
         vars(self).pop("buffer", None)  # The tables know of this until their next write.
         self.is_closed = True
@@ -185,7 +192,5 @@ class Gather:
 def _copy(source: torch.Tensor, ids: torch.Tensor | None, target: torch.Tensor) -> None:
     if ids is None:
         target.copy_(source)
-    elif source.is_cpu:
-        torch.index_select(source, 0, ids, out=target)
     else:
-        target.copy_(source.index_select(0, ids.to(source.device)))
+        torch.index_select(source, 0, ids, out=target)

@@ -115,6 +115,8 @@ class ModelLoad:
         self._load(self._state, wrapped)
         for name, rows in written.items():
             indexed[name].rows_loaded(rows)
+        for table in self.flat.tables.values():
+            table.purge_cache()
 
     @torch.no_grad()
     def _load(self, values: Mapping[str, Any], wrapped: Any = None) -> None:
@@ -127,10 +129,10 @@ class ModelLoad:
         for key, own in self._under_users_loaders():
             filled = self._state[key]
             is_table = self.entries[MODEL + key].tables and own.is_set_to(filled)
-            if is_table and can_copy_on_write(own):
+            if is_table and own.is_cpu and can_copy_on_write(own):
                 lazy[key] = lazy_clone(own.data)
             elif own.untyped_storage() is filled.untyped_storage():  # A loader may have moved it.
-                copies[key] = filled.clone()
+                copies[key] = filled.to("cpu" if is_table else filled.device, copy=True)
 
         def overwritten() -> dict[str, torch.Tensor]:
             return {k: v for k, v in lazy.items() if not is_write_flag_set(self._state[k])}

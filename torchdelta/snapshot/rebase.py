@@ -15,6 +15,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from torchdelta.config import CONFIG
+from torchdelta.devices import helper_thread
 from torchdelta.errors import CheckpointError, describe
 from torchdelta.snapshot.partition import SavePlan, WriteItem, split_into_files
 from torchdelta.snapshot.planner import DONE, FAILED, RUNNING, Growth
@@ -53,7 +54,7 @@ class Rebase:
         # For each version since: this rank's files, and the tensors that it has whole.
         self._versions: list[tuple[Sequence[File], frozenset[str]]] = []
         self._has_outcome, self._is_cancelled = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="torchdelta-rebase", daemon=False)
+        self._thread = helper_thread(self._run, "rebase")
         self._thread.start()
 
     def after_write(self, manifest: Manifest, files: Sequence[File] | None) -> None:

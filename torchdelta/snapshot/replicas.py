@@ -18,6 +18,7 @@ from torchdelta.snapshot.capture import Capture
 from torchdelta.snapshot.state import FlatState, TensorEntry
 from torchdelta.storage.tensors import raw_bytes
 from torchdelta.tables.torch_nn import lookup_writes
+from torchdelta.tracking.row_hashes import hashes_in_parts
 
 _HASHED_AT_ONCE = 1 << 20  # Bytes.
 
@@ -141,14 +142,16 @@ def _summary(hashes: list[Mapping[str, str]]) -> str:
 
 
 def _in_blocks(tensor: torch.Tensor, ids: Ints | None) -> Iterable[torch.Tensor]:
-    """Those rows, or all, in parts that bound the copy."""
+    """Those rows, or all, in parts that bound the copy. From a device, only their hashes."""
     if not (tensor.dim() and tensor.numel()):
         return [tensor]
+    ids = None if ids is None else ids[ids < len(tensor)]
+    if not tensor.is_cpu:
+        return hashes_in_parts(tensor, ids)
     rows = max(1, _HASHED_AT_ONCE * len(tensor) // tensor.nbytes)
     if ids is None:
         return tensor.split(rows)
-    own = torch.from_numpy(ids[ids < len(tensor)]).to(tensor.device)
-    return (tensor.index_select(0, some) for some in own.split(rows))
+    return (tensor.index_select(0, some) for some in torch.from_numpy(ids).split(rows))
 
 
 def refuse_misplaced_tables(live: FlatState, group: Group) -> None:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from torchdelta import interrupts
 from torchdelta.arrays import Ints
 from torchdelta.config import CONFIG
+from torchdelta.devices import devices_of
 from torchdelta.errors import CheckpointError
 from torchdelta.snapshot.gather import Gather
 from torchdelta.snapshot.own_state import OwnState
@@ -162,9 +163,11 @@ def stage(
 
 def copied_request(label: str, items: Sequence[WriteItem], buffer: StagingBuffer) -> WriteRequest:
     """One file, copied now, on a thread beside training."""
+    buffer.pin_for(_devices(items))
     buffer.reset(total_bytes(items), sum(len(item.shards) for item in items))
     request = request_for(label, items, gather := Gather(buffer))
     gather.copy_unguarded(beside_training=True)
+    gather.run()
     return request
 
 
@@ -208,9 +211,13 @@ def _is_copy(item: WriteItem, copies: Container[int]) -> bool:
     return item.ids is None and all(id(tensor) in copies for tensor, _ in item.shards.values())
 
 
+def _devices(items: Sequence[WriteItem]) -> list[torch.device]:
+    return devices_of(tensor for item in items for tensor, _ in item.shards.values())
+
+
 def _streamed(gather: Gather, buffer: StagingBuffer, file: _File) -> WriteRequest:
     label, items, _ = file
-    if items[0].ids is not None:
+    if items[0].ids is not None or _devices(items):
         return copied_request(label, items, buffer)
     blocks = {id(tensor) for item in items for tensor, _ in item.shards.values()}
     return request_for(label, items, gather, blocks)

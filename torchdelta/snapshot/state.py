@@ -170,7 +170,7 @@ class FlatState:
             rows = table.layout.blank_rows(spec) if table.layout.span else None
             if rows is not None:
                 return TensorEntry.of(rows, tables)._replace(spec=spec)
-        entry = TensorEntry.of(blank(spec), {})
+        entry = TensorEntry.of(blank(spec, "cpu" if parameter is None else parameter.device), {})
         # It may become a table's moment, whose tracker must not take our views for a user's.
         account_for([entry.handle, *(shard.tensor for shard in entry.shards)])
         return entry

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from torchdelta import interrupts
 from torchdelta.coordination.coordinator import ChannelPeers, Peers
 from torchdelta.coordination.transport import Channel
+from torchdelta.devices import helper_thread
 from torchdelta.errors import (
     CheckpointError,
     PeerFailedError,
@@ -97,7 +98,7 @@ class Writer:
             self._run, ChannelPeers(channel, "a commit", write.step, timeout), write, stage
         )
         # Not a daemon: a program that ends without `wait()` still gets its last version.
-        thread = threading.Thread(target=work, name="torchdelta-write", daemon=False)
+        thread = helper_thread(work, "write")
         thread.start()
         self._thread = thread
 

@@ -11,7 +11,10 @@ from contextlib import suppress
 
 import torch
 
+from torchdelta import graphs
 from torchdelta._compat import tensors_on
+from torchdelta.config import CONFIG
+from torchdelta.devices import streams_of
 
 _WIDEST_TYPE = 16
 _HEADROOM = 1.25
@@ -27,15 +30,22 @@ class StagingBuffer:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._device: torch.device | None = None
         self.release()
         _BUFFERS.add(self)
+
+    def pin_for(self, devices: Sequence[torch.device]) -> None:
+        """Has its memory pinned from now on, if there is any device to copy from."""
+        if devices and self._device is None:
+            self._device = devices[0]
+            self.release()
 
     def reset(self, nbytes: int, tensors: int) -> None:
         """Makes room for so many bytes in so many tensors. Any still in use keep their memory."""
         needed, self._used = nbytes + _WIDEST_TYPE * (tensors + 1), 0
         with self._lock:
             if needed > len(self._buffer) or tensors_on(self._buffer.untyped_storage()) > 1:
-                self._buffer, self.held = _new_buffer(int(needed * _HEADROOM)), 0
+                self._buffer, self.held = self._with_room_for(needed), 0
             self.held = max(self.held, nbytes)
 
     @property
@@ -45,7 +55,7 @@ class StagingBuffer:
     def prepare(self, nbytes: int) -> None:
         """Takes the page faults now, for a later use of about that size. From any thread."""
         if nbytes > len(self._buffer):
-            larger = _new_buffer(int(nbytes * _HEADROOM))
+            larger = self._with_room_for(nbytes)
             larger[: nbytes : mmap.PAGESIZE] = 0
             with self._lock:
                 self._buffer, self.held = max(self._buffer, larger, key=len), max(self.held, nbytes)
@@ -57,6 +67,12 @@ class StagingBuffer:
         start = self._used + -self._used % dtype.itemsize
         self._used = start + math.prod(shape) * dtype.itemsize
         return self._buffer[start : self._used].view(dtype).view(tuple(shape))
+
+    def _with_room_for(self, nbytes: int) -> torch.Tensor:
+        if self._device is None or nbytes > CONFIG.pinned_bytes:
+            return _new_buffer(int(nbytes * _HEADROOM))
+        with graphs.NO_CAPTURE, torch.inference_mode(False):
+            return streams_of(self._device).pinned(1 << (nbytes - 1).bit_length())
 
 
 _BUFFERS: weakref.WeakSet[StagingBuffer] = weakref.WeakSet()

@@ -16,6 +16,7 @@ from torchdelta.storage.codecs import LOSSLESS, Codec, Parts
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import ChunkMetadata, File, Manifest
 from torchdelta.storage.tensors import Spec, intersect
+from torchdelta.storage.transfers import Upload
 
 
 class Chunk(NamedTuple):
@@ -49,11 +50,16 @@ class Chunk(NamedTuple):
         return slice(int(ids.searchsorted(first)), int(ids.searchsorted(last, "right")))
 
     def copy_into(
-        self, target: torch.Tensor, corner: Sequence[int], only: NDArray[np.bool_] | None = None
+        self,
+        target: torch.Tensor,
+        corner: Sequence[int],
+        only: NDArray[np.bool_] | None = None,
+        upload: Upload | None = None,
     ) -> int:
         """Writes what falls within `target`, which is the block at `corner` of the tensor.
 
-        Of a patch's rows in there, it writes `only` some. Returns the bytes that it has read.
+        Of a patch's rows in there, it writes `only` some. A target on a device needs an
+        `upload`. Returns the bytes that it has read.
         """
         if not target.dim():
             return target.copy_(self.parts[""]).nbytes
@@ -64,13 +70,12 @@ class Chunk(NamedTuple):
             return 0
         rows = self.codec.decode(self.rows(ours[0]), target.dtype)[(slice(None), *ours[1:])]
         target = target[tuple(theirs)]
-        if self.ids is None:
-            return target.copy_(rows).nbytes
-        ids, nbytes = self.ids.numpy()[ours[0]] - corner[0], rows.nbytes
-        if only is not None:
+        ids = None if self.ids is None else self.ids.numpy()[ours[0]] - corner[0]
+        nbytes = rows.nbytes
+        if ids is not None and only is not None:
             places = np.flatnonzero(only)
             ids, rows = ids.take(places), rows.index_select(0, torch.from_numpy(places))
-        _scatter(target, ids, rows)
+        (upload.add if upload and not target.is_cpu else _scatter)(rows, ids, target)
         return nbytes
 
     def copy_encoded_into(self, strip: Chunk) -> None:
@@ -86,8 +91,10 @@ class Chunk(NamedTuple):
             Chunk(metadata, self.ids, {"": part}, LOSSLESS).copy_into(strip.parts[suffix], corner)
 
 
-def _scatter(target: torch.Tensor, ids: Ints, rows: torch.Tensor) -> None:
-    if target.is_cpu and target.dim() == 2 and target.stride(1) == rows.stride(1) == 1:
+def _scatter(rows: torch.Tensor, ids: Ints | None, target: torch.Tensor) -> None:
+    if ids is None:
+        target.copy_(rows)
+    elif target.dim() == 2 and target.stride(1) == rows.stride(1) == 1:
         # Readers wait for this. Torch copies number by number, at half the speed of row by row.
         row = np.dtype((np.void, target.shape[1] * target.itemsize))
         into, values = (
@@ -96,7 +103,7 @@ def _scatter(target: torch.Tensor, ids: Ints, rows: torch.Tensor) -> None:
         into[ids] = values
         torch.autograd.graph.increment_version(target)  # By which a tracker learns of the write.
     else:
-        target.index_copy_(0, torch.from_numpy(ids).to(target.device), rows.to(target.device))
+        target.index_copy_(0, torch.from_numpy(ids), rows)
 
 
 def load_checked(log: VersionLog, manifest: Manifest, file: File) -> dict[str, torch.Tensor]:

@@ -60,8 +60,9 @@ class RowwiseInt8(Codec):
 
     def encode(self, rows: torch.Tensor) -> Parts:
         rows = rows.float()
-        least = rows.amin(dim=1, keepdim=True)
-        step = (rows.amax(dim=1, keepdim=True) - least) / 255
+        # Devices differ in whether -0.0 is below 0.0, and CUDA would multiply by 1 / 255.
+        least, most = (end(dim=1, keepdim=True) + 0.0 for end in (rows.amin, rows.amax))
+        step = (most - least) / rows.new_full((1,), 255)
         step = (step.view(torch.int32) & _TEN_BITS).view(torch.float32)
         is_flat, half = step < _LEAST_STEP, step / 2
         least = least.where(is_flat, (least / half).floor_().add_(1).mul_(half))

@@ -9,6 +9,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from torchdelta.config import CONFIG
 from torchdelta.storage.chunks import Chunk
 from torchdelta.storage.parallel import in_parallel
 from torchdelta.storage.tensors import Shard
+from torchdelta.storage.transfers import Upload
 
 Targets = Mapping[str, Sequence[Shard]]
 
@@ -36,14 +38,21 @@ class _Copy:
 
 
 def fill(chunks: Iterable[Chunk], targets: Targets, threads: int) -> None:
-    """`chunks` come oldest first, and each is let go of once it is copied."""
+    """`chunks` come oldest first, and each is let go of once it is copied.
+
+    Targets on a device need one thread.
+    """
     for shards in targets.values():
         for shard in shards:
             drop_write_flag(shard.tensor)
     queues = _divided(chunks, targets, threads)
     in_parallel(_find_newest, queues, threads)
-    while any(queues):  # In rounds, or a thread that leads would leave many files in memory.
-        in_parallel(_copy_some, queues, threads)
+    upload = Upload()
+    try:
+        while any(queues):  # In rounds, or a thread that leads would leave many files in memory.
+            in_parallel(partial(_copy_some, upload), queues, threads)
+    finally:
+        upload.wait()
 
 
 def _divided(chunks: Iterable[Chunk], targets: Targets, threads: int) -> list[deque[_Copy]]:
@@ -68,11 +77,11 @@ def _split(shard: Shard, count: int) -> list[Shard]:
     return [Shard(tensor[start:stop], (corner[0] + start, *corner[1:])) for start, stop in cuts]
 
 
-def _copy_some(copies: deque[_Copy]) -> None:
+def _copy_some(upload: Upload, copies: deque[_Copy]) -> None:
     left = _FILES_A_ROUND * CONFIG.file_bytes
     while copies and left > 0:
         copy = copies.popleft()
-        left -= copy.chunk.copy_into(*copy.shard, copy.is_newest)
+        left -= copy.chunk.copy_into(*copy.shard, copy.is_newest, upload)
 
 
 def _find_newest(copies: Iterable[_Copy]) -> None:

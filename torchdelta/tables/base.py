@@ -44,6 +44,9 @@ class Table:
     def on_change(self, hook: OnChange, undo: ExitStack) -> None:
         """Has the module name the rows that it is about to write by itself, until `undo` closes."""
 
+    def purge_cache(self) -> None:
+        """Learns that a version was written straight into its tensors."""
+
     def settings(self, *, for_serving: bool) -> dict[str, Any]:
         """What gives the stored rows their meaning, such as the seed of a hash."""
         return {}
@@ -66,9 +69,14 @@ class FusedState:
 
 
 class RowTable(Table):
-    """A table whose rows are those of a parameter."""
+    """A table whose rows are those of a parameter.
+
+    On a device, `on_change` may name rows as late as the next `refresh`, unless a listener
+    `needs_old_rows`.
+    """
 
     fused: FusedState | None = None
+    needs_old_rows = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -84,7 +92,7 @@ class RowTable(Table):
         return {"weight": self.weight}
 
     def refresh(self) -> None:
-        """Brings `row_tensors` up to date, for a table where some are copies."""
+        """Brings `row_tensors` up to date, for a table where some are copies or have a cache."""
 
 
 class SlotTable(RowTable, ABC):

@@ -66,7 +66,7 @@ class Layout:
         """The reverse: new memory for this rank's part of such a tensor, if `spec` is one's."""
         if spec.shape[:1] != self.place(self._weight).spec.shape[:1]:
             return None
-        return blank(Spec(spec.dtype, (self.rows, *spec.shape[1:])))
+        return blank(Spec(spec.dtype, (self.rows, *spec.shape[1:])), self._weight.device)
 
     @property
     def _weight(self) -> torch.Tensor:

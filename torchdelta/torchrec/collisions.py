@@ -77,6 +77,7 @@ class CollisionTable(CollectionTable, SlotTable):
             )
 
     def refresh(self) -> None:
+        super().refresh()
         self._order.refresh()
 
     def row_tensors(self) -> dict[str, torch.Tensor]:

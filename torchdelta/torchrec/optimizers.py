@@ -61,6 +61,9 @@ class KernelOptimizer(FusedState):
             if name != "iter" and len(state)
         }
 
+    def purge_cache(self) -> None:
+        self._operator.reset_cache_states()
+
     def counters(self) -> dict[str, Any]:
         """The numbers that it keeps outside its groups."""
         return {"lr": self._operator.get_learning_rate(), "iter": int(self._operator.iter)}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -65,6 +66,19 @@ class CollectionTable(RowTable):
         """The one that is fused into its kernel, on a rank that has rows of it."""
         return self.fused if isinstance(self.fused, KernelOptimizer) else None
 
+    @property
+    def updates(self) -> KernelUpdates | None:
+        """Those of its fused kernel, on a rank that has rows of it."""
+        return None
+
+    def refresh(self) -> None:
+        if updates := self.updates:
+            updates.flush()
+
+    def purge_cache(self) -> None:
+        if self.optimizer:
+            self.optimizer.purge_cache()
+
     def stand_ins(self) -> dict[str, torch.Tensor]:
         """The `row_tensors` that are stored in place of the collection's state, by its keys."""
         return {f"{self.path}.weight": self.weight} if self.is_planned else {}
@@ -111,8 +125,12 @@ class FusedTable(CollectionTable):
         account_for_views(self.collection)
         tables = self._kernel._feature_table_map
         features = [at for at, place in enumerate(tables) if place == self._place] or [0, -1]
-        updates = KernelUpdates.of(self._kernel, partial(_flat_lookup, len(tables)))
-        updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows, undo)
+        self.updates.listen(hook, range(features[0], features[-1] + 1), self, undo)
+
+    @property
+    def updates(self) -> KernelUpdates:
+        features = len(self._kernel._feature_table_map)
+        return KernelUpdates.of(self._kernel, partial(_flat_lookup, features))
 
 
 class ShardedTable(CollectionTable):
@@ -153,18 +171,19 @@ class ShardedTable(CollectionTable):
 
     def on_change(self, hook: OnChange, undo: ExitStack) -> None:
         account_for_views(self.collection)
-        if self._fused_seat is None:
+        if self._fused_seat is None or self.updates is None:
             return
         kernel, places = self._fused_seat
         features = [at for at, place in enumerate(kernel._feature_table_map) if place in places]
-        updates = KernelUpdates.of(kernel, _jagged_lookup)
-        updates.listen(hook, range(features[0], features[-1] + 1), self.layout.rows, undo)
+        self.updates.listen(hook, range(features[0], features[-1] + 1), self, undo)
+
+    @property
+    def updates(self) -> KernelUpdates | None:
+        return KernelUpdates.of(self._fused_seat[0], _jagged_lookup) if self._fused_seat else None
 
     def kernel_tensors(self) -> list[torch.Tensor]:
         """A view of each storage that its fused kernel writes, which other tables may share."""
-        if self._fused_seat is None:
-            return []
-        return KernelUpdates.of(self._fused_seat[0], _jagged_lookup).tensors
+        return self.updates.tensors if self.updates else []
 
     @contextmanager
     def already_loaded(self) -> Iterator[None]:
@@ -223,20 +242,25 @@ class ShardLayout(Layout):
 
     def blank_rows(self, spec: Spec) -> torch.Tensor | None:
         if spec.shape == (self._config.num_embeddings, self._config.embedding_dim):
-            return blank(Spec(spec.dtype, tuple(self._weight.shape)))
+            return blank(Spec(spec.dtype, tuple(self._weight.shape)), self._weight.device)
         if spec.shape == (self._config.num_embeddings, len(self.column_cuts)):
-            return blank(Spec(spec.dtype, (len(self._weight), 1)))
+            return blank(Spec(spec.dtype, (len(self._weight), 1)), self._weight.device)
         return None
 
 
-def _jagged_lookup(args: Any) -> tuple[torch.Tensor, Sequence[int]]:
-    return args[0].values(), args[0].offset_per_key()
+def _jagged_lookup(args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its `offset_per_key` would wait for the device."""
+    ids = args[0]
+    if not ids.variable_stride_per_key():
+        return _flat_lookup(len(ids.keys()), (ids.values(), ids.offsets()))
+    ends = torch.tensor([0, *itertools.accumulate(ids.stride_per_key())], device="cpu")
+    return ids.values(), ids.offsets()[ends.to(ids.device(), non_blocking=True)]
 
 
-def _flat_lookup(features: int, args: Any) -> tuple[torch.Tensor, Sequence[int]]:
+def _flat_lookup(features: int, args: Any) -> tuple[torch.Tensor, torch.Tensor]:
     ids, offsets = args[:2]
     batch_size = (len(offsets) - 1) // features
-    return ids, offsets[::batch_size].tolist() if batch_size else [0] * (features + 1)
+    return ids, offsets[::batch_size] if batch_size else offsets.new_zeros(features + 1)
 
 
 def _folder(collection: nn.Module) -> str:

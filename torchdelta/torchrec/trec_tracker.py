@@ -12,7 +12,6 @@ from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTra
 
 from torchdelta.arrays import Ints
 from torchdelta.tables.base import RowTable, SlotTable, Table
-from torchdelta.torchrec.kernels import rows_hit
 from torchdelta.torchrec.tables import ShardedTable
 from torchdelta.tracking.delta_tracker import DeltaTracker
 from torchdelta.tracking.dirty import Taken
@@ -76,10 +75,7 @@ class TrecTracker(DeltaTracker):
                 and tracked.fqn == fqn
                 and tracked.table.layout.rows
             ):
-                tracked.latest = rows_hit(
-                    ids.to("cpu", torch.int64).numpy(), tracked.table.layout.rows
-                )
-                tracked.mark(tracked.latest)
+                tracked.record(ids)
 
 
 class _ReportedTracker(RowTracker):
@@ -89,8 +85,13 @@ class _ReportedTracker(RowTracker):
 
     def __init__(self, name: str, table: RowTable, optimizers: Any, trec: Any) -> None:
         self._trec, self.fqn = trec, trec.table_to_fqn.get(table.short_name)
-        self.latest: Ints | None = None
+        self.latest: torch.Tensor | None = None
         super().__init__(name, table, optimizers, shared=False)
+
+    def record(self, ids: torch.Tensor) -> None:
+        # A kernel takes an id that is out of range for row 0.
+        self.latest = ids.where((ids >= 0) & (ids < self.table.layout.rows), 0).long()
+        self.mark(self.latest.numpy()) if ids.is_cpu else self.mark_on_device(self.latest)
 
     def notice_outside_writes(self) -> None:
         if reason := self._why_missed():
@@ -100,7 +101,7 @@ class _ReportedTracker(RowTracker):
     def take(self, consumer: str) -> Taken | None:
         taken = super().take(consumer)
         if self.latest is not None:  # Their backward may be still to come.
-            self.dirty.mark(self.latest, consumer)
+            self.dirty.mark(self.latest.cpu().numpy(), consumer)
         return taken
 
     def _on_change(self, rows: Ints) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from torchdelta.arrays import Ints
+from torchdelta.devices import is_on_device
 from torchdelta.tables.base import Table
 
 
@@ -38,11 +39,14 @@ class TableNames:
                 "`ids` must return a dict of table to ids, or a KeyedJaggedTensor, not "
                 f"{type(named).__name__}."
             )
-        keys, ends = named.keys(), named.offset_per_key()
+        keys = named.keys()
         if keys and self._by_feature.keys().isdisjoint(keys):
             raise ValueError(
                 f"No table has any of the features {keys}. The model's: {list(self._by_feature)}."
             )
+        if is_on_device(named.values()) and named.offset_per_key_or_none() is None:
+            return iter(())  # It would wait for the device. The lookups have the same ids.
+        ends = named.offset_per_key()
         return (
             (table, named.values()[ends[index] : ends[index + 1]])
             for index, feature in enumerate(keys)
@@ -50,10 +54,15 @@ class TableNames:
         )
 
 
+def ids_on_device(given: Any) -> torch.Tensor | None:
+    ids = _values(given)
+    is_ids = isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64)
+    return ids if is_ids and is_on_device(ids) else None
+
+
 def as_ids(table: str, given: Any) -> Ints:
     try:
-        if getattr(given, "is_nested", False) or hasattr(given, "lengths_or_none"):  # Jagged.
-            given = given.values()
+        given = _values(given)
         array = np.asarray(given.detach().cpu() if isinstance(given, torch.Tensor) else given)
     except (TypeError, ValueError):
         array = np.array(None)
@@ -63,3 +72,8 @@ def as_ids(table: str, given: Any) -> Ints:
             f"{getattr(given, 'dtype', type(given).__name__)} values. Pass what it looks up."
         )
     return array.astype(np.int64, copy=False).ravel()
+
+
+def _values(given: Any) -> Any:
+    is_jagged = getattr(given, "is_nested", False) or hasattr(given, "lengths_or_none")
+    return given.values() if is_jagged else given

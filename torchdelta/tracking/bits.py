@@ -13,8 +13,12 @@ def differing_rows(first: torch.Tensor, second: torch.Tensor) -> Ints:
 
 
 def rows_with_bits(values: torch.Tensor) -> Ints:
-    """Those in which any bit is set."""
-    return np.flatnonzero(_as_bits(values).any(dim=1).cpu().numpy())
+    return np.flatnonzero(has_bits(values).cpu().numpy())
+
+
+def has_bits(values: torch.Tensor) -> torch.Tensor:
+    """For each row, whether any bit is set in it."""
+    return _as_bits(values).any(dim=1)
 
 
 def _as_bits(values: torch.Tensor) -> torch.Tensor:

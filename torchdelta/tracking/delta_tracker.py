@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchdelta import interrupts
+from torchdelta import devices, interrupts
 from torchdelta.arrays import Ints, sparse_rows_of_each
 from torchdelta.optimizer_steps import listen_to_optimizers, parameters_of
 from torchdelta.tables.base import RecordTable, RowTable, Table, takes_raw_ids
@@ -26,7 +27,7 @@ from torchdelta.tracking.base import (
     TrackingMode,
     UniqueRows,
 )
-from torchdelta.tracking.batch_ids import TableNames, as_ids
+from torchdelta.tracking.batch_ids import TableNames, as_ids, ids_on_device
 from torchdelta.tracking.record_tracker import RecordTracker
 from torchdelta.tracking.row_tracker import RowTracker
 from torchdelta.tracking.table_tracker import TableTracker
@@ -86,13 +87,21 @@ class DeltaTracker(ModelDeltaTracker):
         listen_to_optimizers(self)
 
     def observe(self, batch: Any) -> None:
-        """Marks the batch's ids. Raises as `mark` does, with no table marked."""
+        """Marks the batch's ids. Raises as `mark` does, with no table marked.
+
+        The range of ids that are on a device is not checked, since that would wait for them.
+        """
         if self._ids_of is None:
             return
         named = self._names.ids_by_table(self._ids_of(batch))
         for name, ids in [(name, self._batch_ids(name, ids)) for name, ids in named]:
-            if not takes_raw_ids(self._trackers[name].table):  # Only its lookup finds the rows.
-                self._trackers[name].declare(ids)
+            tracked = self._trackers[name]
+            if takes_raw_ids(tracked.table):  # Only its lookup finds the rows.
+                continue
+            if isinstance(ids, np.ndarray):
+                tracked.declare(ids)
+            elif isinstance(tracked, RowTracker):
+                tracked.declare_on_device(ids)
 
     def prefetch(self, batch: Any) -> None:
         stored = {n: t.table for n, t in self._trackers.items() if isinstance(t.table, RecordTable)}
@@ -124,6 +133,7 @@ class DeltaTracker(ModelDeltaTracker):
             return
         (consumer,) = _consumer_names([consumer])
         self._consumers.append(consumer)
+        devices.synchronize()
         for tracked in self._trackers.values():
             self._register(tracked, consumer)
 
@@ -234,6 +244,7 @@ class DeltaTracker(ModelDeltaTracker):
                 "or call `register`."
             )
         with interrupts.deferred():
+            devices.synchronize()  # The rows may have been marked on any stream.
             self._follow_tables()
             by_row = [t for t in self._trackers.values() if isinstance(t, RowTracker)]
             stepped = [p for each in self._working for p in parameters_of(each)]
@@ -260,8 +271,10 @@ class DeltaTracker(ModelDeltaTracker):
             )
         return self._trackers[table]
 
-    def _batch_ids(self, table: str, given: Any) -> Ints:
+    def _batch_ids(self, table: str, given: Any) -> Ints | torch.Tensor:
         is_raw = takes_raw_ids(self._tracker(table).table)
+        if (on_device := ids_on_device(given)) is not None:
+            return on_device
         return as_ids(table, given) if is_raw else self._checked(table, given)
 
     def _rows(self, table: str, given: Any) -> Ints:

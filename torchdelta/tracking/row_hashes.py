@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchdelta.arrays import Ints, no_ints
+from torchdelta.devices import devices_of
 
 _BLOCK_BYTES = 512 << 10  # With its temporaries, a block stays in the CPU's cache.
-_DEVICE_BLOCK_BYTES = 32 << 20
+_DEVICE_BLOCK_WORDS = 4 << 20  # Each takes three temporaries of 8 bytes.
 _SCANNED_AT_ONCE = 1 << 18  # Rows, so that a scan needs no second set of hashes.
 _WIDEST = 1 << 13  # Words of a row at a time, since each has a multiplier that is kept.
 _ODD = 0x5851F42D4C957F2D
@@ -26,7 +27,7 @@ Convert = Callable[[Any, torch.Tensor], torch.Tensor]
 
 
 class RowHashes:
-    """64 bits for each row of a table, over all of its tensors.
+    """64 bits for each row of a table, over all of its tensors. They lie on the table's device.
 
     Args:
         blocks: The values to begin with, some rows at a time, in place of the tensors' own.
@@ -42,16 +43,21 @@ class RowHashes:
         if blocks is None:
             self._hashes = _hash_rows(tensors, None, convert)
         else:
-            self._hashes = np.concatenate([no_ints(), *(_hash_rows(b, None) for b in blocks)])
+            hashes = [torch.from_numpy(no_ints()), *(_hash_rows(block, None) for block in blocks)]
+            self._hashes = torch.cat(hashes).to(_device_of(tensors))
 
     def fits(self, tensors: Tensors) -> bool:
-        """Whether these are the tensors that it has hashed, by name, type and shape."""
+        """Whether these are the tensors that it has hashed, by name, type, shape and device."""
         return self._specs == _specs(tensors)
 
+    @torch.inference_mode()
     def update(self, tensors: Tensors, ids: Ints) -> None:
         """Hashes those rows again."""
-        self._hashes[ids] = _hash_rows(tensors, ids, self._convert)
+        for some in torch.from_numpy(ids).split(_SCANNED_AT_ONCE):
+            rows = some.to(self._hashes.device)
+            self._hashes.index_copy_(0, rows, _hash_rows(tensors, rows, self._convert))
 
+    @torch.inference_mode()
     def scan(self, tensors: Tensors) -> Ints:
         """Hashes all rows again. Returns the ones that differ from what they were."""
         differing = [no_ints()]
@@ -60,30 +66,46 @@ class RowHashes:
             now = _hash_rows(
                 {key: each[some] for key, each in tensors.items()}, None, self._convert
             )
-            differing.append(np.flatnonzero(now != self._hashes[some]) + start)
+            differing.append((now != self._hashes[some]).nonzero()[:, 0].cpu().numpy() + start)
             self._hashes[some] = now
         return np.concatenate(differing)
 
 
+def hashes_in_parts(tensor: torch.Tensor, ids: Ints | None) -> Iterator[torch.Tensor]:
+    """Of those rows, or of all."""
+    if ids is None:
+        return (_hash_rows({"": rows}, None) for rows in tensor.split(_SCANNED_AT_ONCE))
+    parts = torch.from_numpy(ids).split(_SCANNED_AT_ONCE)
+    return (_hash_rows({"": tensor}, some) for some in parts)
+
+
 def _specs(tensors: Tensors) -> list[Any]:
-    return [(key, tensor.dtype, tensor.shape) for key, tensor in tensors.items()]
+    return [(key, tensor.dtype, tensor.shape, tensor.device) for key, tensor in tensors.items()]
+
+
+def _device_of(tensors: Tensors) -> torch.device:
+    """A ZCH table has its weight on a device, and its buffers on the host."""
+    return next(iter(devices_of(tensors.values())), torch.device("cpu"))
 
 
 @torch.no_grad()
-def _hash_rows(tensors: Tensors, ids: Ints | None, convert: Convert | None = None) -> Ints:
+def _hash_rows(
+    tensors: Tensors, ids: torch.Tensor | None, convert: Convert | None = None
+) -> torch.Tensor:
     count = len(next(iter(tensors.values())) if ids is None else ids)
-    total = np.zeros(count, np.int64)
+    total = torch.zeros(count, dtype=torch.int64, device=_device_of(tensors))
     for seed, (key, tensor) in enumerate(tensors.items()):
         if not tensor.numel():
             continue
-        block_bytes = _BLOCK_BYTES if tensor.is_cpu else _DEVICE_BLOCK_BYTES
+        word = next(size for size in _WORDS if tensor.nbytes // len(tensor) % size == 0)
+        block_bytes = _BLOCK_BYTES if tensor.is_cpu else _DEVICE_BLOCK_WORDS * min(word, 4)
         step = max(1, block_bytes * len(tensor) // tensor.nbytes)
-        rows = None if ids is None else torch.from_numpy(ids).to(tensor.device)
+        rows = None if ids is None else ids.to(tensor.device)
         for start in range(0, count, step):
             some = slice(start, start + step)
             block = tensor[some] if rows is None else tensor.index_select(0, rows[some])
             block = convert(key, block) if convert else block
-            total[some] += _hash_words(_as_words(block), seed).cpu().numpy()
+            total[some].add_(_hash_words(_as_words(block), seed).to(total.device))
     return total
 
 

@@ -13,11 +13,15 @@ import torch
 from numpy.typing import NDArray
 from torch.optim import Optimizer
 
+from torchdelta import _compat, graphs
 from torchdelta.arrays import Ints, all_below
+from torchdelta.devices import is_on_device
+from torchdelta.errors import TrackingError
 from torchdelta.tables.base import RowTable
 from torchdelta.tables.optimizers import state_of
 from torchdelta.tables.torch_nn import TorchTable, lookup_writes
 from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.device_marks import DeviceMarks
 from torchdelta.tracking.dirty import DirtyRows, Taken
 from torchdelta.tracking.first_values import FirstValues
 from torchdelta.tracking.listeners import WeakHook
@@ -35,6 +39,8 @@ class RowTracker(TableTracker):
     Under DDP a gradient holds every rank's rows by the time of the step, and a row marked then is
     marked with its update, however early it was looked up. So a lookup's ids are only kept at hand,
     for anyone who reads the dirty rows before that step.
+
+    Rows of a table on a device are marked there, and join the others when they are next read.
     """
 
     table: RowTable
@@ -44,7 +50,9 @@ class RowTracker(TableTracker):
     ) -> None:
         super().__init__(name, table)
         self.dirty = DirtyRows(table.layout.rows)
+        self._device_marks: DeviceMarks | None = None
         self._first_values: dict[str, FirstValues] = {}
+        self._graph_uses = graphs.uses()
         self._optimizers = optimizers
         self._shared = shared  # Another table looks the same weight up.
         self._weight = table.weight
@@ -75,6 +83,7 @@ class RowTracker(TableTracker):
         self.dirty.register(consumer)
         if keep_values:
             self._first_values[consumer] = FirstValues(self.dirty.rows)
+            self.table.needs_old_rows = True
 
     def unregister(self, consumer: str) -> None:
         self.dirty.unregister(consumer)
@@ -91,6 +100,10 @@ class RowTracker(TableTracker):
             ids = ids[(ids >= self.offset) & (ids < self.offset + self.table.layout.rows)]
             ids = ids - self.offset
         self.mark(ids)
+
+    def declare_on_device(self, ids: torch.Tensor) -> None:
+        """As `declare`, with no wait for the ids. So those out of range are passed over."""
+        self.mark_on_device(ids - self.offset if self.offset else ids, may_stray=True)
 
     def declare_edited(self, ids: Ints | None) -> None:
         self.table.refresh()
@@ -119,6 +132,11 @@ class RowTracker(TableTracker):
 
     def first_values(self, consumer: str) -> torch.Tensor | None:
         kept = self._first_values.get(consumer)
+        if kept and is_on_device(self.table.weight) and graphs.uses() != self._graph_uses:
+            raise TrackingError(
+                f"A CUDA graph may have changed table {self.name!r}, and no earlier values are "
+                "kept of that. Use `TrackingMode.ID_ONLY`, or train without graphs."
+            )
         return None if kept is None else kept.read(self.table.layout.by_row(self.table.weight))
 
     def take(self, consumer: str) -> Taken | None:
@@ -162,6 +180,14 @@ class RowTracker(TableTracker):
         self.marks += ids is None or len(ids) > 0
         self.dirty.mark(ids)
 
+    def mark_on_device(self, ids: torch.Tensor, *, may_stray: bool = False) -> None:
+        """As `mark`. It waits for the device only where old values are kept."""
+        if marks := self._marks_on(ids.device):
+            marks.add(ids, may_stray=may_stray)
+        else:
+            own = ids.to("cpu", torch.int64, copy=True).numpy().ravel()
+            self.mark(own[(own >= 0) & (own < self.table.layout.rows)])
+
     def mark_all(self, reason: str) -> None:
         self.mark(None)
         self.why_unknown = reason
@@ -171,6 +197,7 @@ class RowTracker(TableTracker):
         self._check_tensors()
         if self._lookups:
             self._mark_lookups()
+        self._drain()
         if self.table.layout.rows != self.dirty.rows:
             self.mark(None)  # Which makes a map of the new size.
         if self.outside.is_unedited:
@@ -192,6 +219,8 @@ class RowTracker(TableTracker):
         self.why_unknown = reason = self._why_unknown(optimizer, group)
         if reason:
             self.mark_all(reason)
+        elif gradient is not None and is_on_device(gradient):
+            self._mark_gradient(gradient)
         elif gradient is not None:
             self._had_dense_gradient = not gradient.is_sparse
             if not self._had_dense_gradient:
@@ -211,6 +240,31 @@ class RowTracker(TableTracker):
         if self.table.fused and self.table.fused.moves_every_row:
             self.mark_all("its fused optimizer averages all rows. Use one that does not.")
         self.mark(rows)
+
+    def _mark_gradient(self, gradient: torch.Tensor) -> None:
+        if gradient.is_sparse:
+            self.mark_on_device(gradient._indices()[0])
+        elif marks := self._marks_on(gradient.device):
+            marks.add_nonzero(self.table.layout.by_row(gradient.detach()))
+        else:
+            self.mark(rows_with_gradient(self.table.layout.by_row(gradient)))
+
+    def _marks_on(self, device: torch.device) -> DeviceMarks | None:
+        """None if the host must know the rows now."""
+        marks, rows = self._device_marks, self.table.layout.rows
+        if graphs.is_capturing():
+            return DeviceMarks(rows, device)  # Which marks nothing.
+        if self.table.needs_old_rows or device != self.table.weight.device:
+            return None
+        if marks is None or (marks.rows, marks.device) != (rows, device):
+            self._drain()
+            marks = self._device_marks = DeviceMarks(rows, device)
+        return marks
+
+    def _drain(self) -> None:
+        marks = self._device_marks
+        for ids in marks.drain() if marks else ():
+            self.mark(ids if marks and marks.rows == self.dirty.rows else None)
 
     def _start_use(self) -> None:
         self._check_tensors()
@@ -249,23 +303,26 @@ class RowTracker(TableTracker):
             self._change_trainer(threading.current_thread())
         if (found := table.looked_up(args, kwargs)) is None:
             return
-        if table.module.sparse and not (writes or self._first_values or self._had_dense_gradient):
+        is_checked = found.is_cpu and (self._had_dense_gradient or not table.module.sparse)
+        if not (writes or self._first_values or is_checked):
             self._lookups.append(found)
             if len(self._lookups) > _MOST_LOOKUPS:
                 self._mark_lookups()
             return
-        if (ids := self._rows_in(found)) is None:
+        if graphs.is_capturing() or (ids := self._rows_in(found)) is None:
             return
         if writes and not self._shared and self._encloses_lookup():
             self.outside.before_update([weight])
         self.mark(ids)
-        if trains and not self._shared:
+        if trains and weight.is_cpu and not self._shared:
             self._expect_gradient(weight, ids)
 
     def _mark_lookups(self) -> None:
         lookups, self._lookups = self._lookups, []
-        for ids in map(self._rows_in, lookups):
-            if ids is not None:
+        for lookup in lookups:
+            if is_on_device(lookup) and _compat.has_values(lookup):
+                self.mark_on_device(lookup, may_stray=True)
+            elif (ids := self._rows_in(lookup)) is not None:
                 self.mark(ids)
 
     def _rows_in(self, lookup: torch.Tensor) -> Ints | None:

@@ -45,6 +45,7 @@ class SlotTracker(RowTracker):
         super().register(consumer, keep_values=keep_values)
         if not consumer.startswith(HOOK_CONSUMERS):
             self._stores[consumer] = _FirstOwners(self.dirty.rows)
+            self.table.needs_old_rows = True
 
     def unregister(self, consumer: str) -> None:
         super().unregister(consumer)

@@ -29,7 +29,7 @@ class TensorVersion(NamedTuple):
     @property
     def is_current(self) -> bool:
         """Whether no write has been counted since, and none could have passed the flag by."""
-        return self.detector.is_armed and self.detector.count == self.writes
+        return self.detector.is_trusted and self.detector.count == self.writes
 
 
 class GradientVersion(NamedTuple):

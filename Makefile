@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 OLD_TORCHDATA := .venv/torchdata-0.9
 WITH_OLD_TORCHDATA := PYTHONPATH="$(CURDIR)/$(OLD_TORCHDATA)"
 
-SUITES := test-core test-torchrec test-dataloader2 test-pipeline
+SUITES := test-core test-torchrec test-trainers test-dataloader2 test-pipeline
 
 # For a machine that has everything installed: `make test-gpu GPU_PYTHON=python`.
 CUDA_FBGEMM := .venv/fbgemm-cuda
@@ -25,11 +25,15 @@ test: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	@$(MAKE) --no-print-directory --keep-going --jobs=2 $(SUITES)
 
 test-core: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
-	$(BIN)/pytest -q -n 2 --ignore test/torchrec --ignore test/dataloader2 --ignore test/pipeline
+	$(BIN)/pytest -q -n 2 --ignore test/torchrec --ignore test/dataloader2 --ignore test/pipeline \
+		--ignore test/trainers
 
 # Apart, so that the others run as for a user who has never imported TorchRec.
 test-torchrec: .venv/dev .venv/torchrec
 	$(BIN)/pytest -q test/torchrec
+
+test-trainers: .venv/dev
+	$(BIN)/pytest -q test/trainers
 
 test-dataloader2: .venv/dev $(OLD_TORCHDATA)
 	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -q test/dataloader2 test/pipeline/test_stage.py
@@ -52,6 +56,7 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/position.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/publishing.py
+	$(BIN)/python benchmarks/under_lightning.py
 	$(BIN)/python benchmarks/summary.py
 
 gpu:

@@ -22,6 +22,7 @@ NAMES = (
     "publishing",
     "optimizers",
     "position",
+    "lightning",
 )
 
 files = (RESULTS / f"{name}.json" for name in NAMES)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 OPTIONAL = ["torchrec", "fbgemm_gpu", "rocksdict", "s3fs", "matplotlib", "torchdata"]
+OPTIONAL += ["lightning", "accelerate"]
 
 SCRIPT = f"""
 import sys
@@ -15,6 +16,7 @@ for need, command in [
     (lambda: __import__("torchdelta.torchrec"), "torchdelta[torchrec]"),
     (lambda: __import__("torchdelta.dataloader2"), "torchdelta[dataloader2]"),
     (lambda: __import__("torchdelta.nodes"), "torchdata>=0.10"),
+    (lambda: __import__("torchdelta.lightning"), "torchdelta[lightning]"),
     (lambda: td.KVEmbedding("rows", 2), "torchdelta[kv]"),
     (lambda: td.PlanStore("s3://tests/plans"), "torchdelta[s3]"),
 ]:

@@ -51,12 +51,15 @@ def _enclose(optimizer: Any, *_: Any) -> None:
 
 
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _tell_before(optimizer)
+    wrapped: Any = None
     if callable(kwargs.get("closure")):
-        return args, {**kwargs, "closure": _then_tell(kwargs["closure"], optimizer)}
-    if len(args) > 1 and callable(args[1]) and _takes_closure(type(optimizer).step):
-        return (args[0], _then_tell(args[1], optimizer), *args[2:]), kwargs
-    return None
+        wrapped = args, {**kwargs, "closure": _then_tell(kwargs["closure"], optimizer)}
+    elif len(args) > 1 and callable(args[1]) and _takes_closure(type(optimizer).step):
+        wrapped = (args[0], _then_tell(args[1], optimizer), *args[2:]), kwargs
+    # Those of torch call a closure before they write, so the last step's gradient is none of it.
+    if not (wrapped and type(optimizer).__module__.startswith(("torch.optim", "torchdelta"))):
+        _tell_before(optimizer)
+    return wrapped
 
 
 @functools.cache

@@ -54,10 +54,12 @@ def torchrec_run(_, path, kernel):
     plain = [step(seed)[0] for seed in range(3)][-1]
     checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(model), every=2)
     seen = {}
-    for seed in range(1, 9):
-        waited, seen[seed] = step(seed % 3)
-        assert waited == plain or seed == 1
-        checkpoints.maybe_save(seed)
+    with scans() as scanned:
+        for seed in range(1, 9):
+            waited, seen[seed] = step(seed % 3)
+            assert waited == plain or seed == 1
+            checkpoints.maybe_save(seed)
+    assert not scanned or kernel != "fused"
     checkpoints.wait()
     assert checkpoints.stats()["rows"] <= 32 and checkpoints.restore(step=6) == 6
     assert_same([step(seed % 3)[1] for seed in (7, 8)], [seen[7], seen[8]])

@@ -12,8 +12,8 @@ from torch import nn
 import torchdelta as td
 from test.device.machine import captured, device, in_a_process, moved, on_host, side_stream, waits
 from test.support.models import Towers, assert_same, ids_of, make_batch, snapshot, train_step
-from test.support.ranks import run_ranks
-from test.support.runs import Run
+from test.support.ranks import run_ranks, wait_until
+from test.support.runs import Publishing, Run
 from test.support.writes import scans
 from torchdelta import devices, graphs
 from torchdelta.config import CONFIG
@@ -37,7 +37,7 @@ def test_a_step_waits_no_more_than_without_us_and_its_rows_are_known(path):
         optimizers = [td.LazyAdamW(model)] if is_lazy else optimizers
         tracker = td.DeltaTracker(model, optimizers, ids=ids_of if sparse else None)
         hook = td.DeltaCheckpointing(path / f"{sparse}{is_lazy}", tracker, every=100)
-        with td.FullSync(batches, tracker=tracker, hooks=[hook]) as stage, scans() as scanned:
+        with td.FullSync(iter(batches), tracker=tracker, hooks=[hook]) as stage, scans() as scanned:
             staged = iter(stage)
             for batch in itertools.islice(staged, 5):
                 train_step(model, optimizers, batch)
@@ -211,6 +211,40 @@ def test_a_mark_does_not_excuse_a_replay_and_first_values_are_refused(path):
     assert set(make_batch(0)["user"].tolist()) <= set(tracker.get_unique_ids()["0"].tolist())
     with pytest.raises(td.TrackingError, match="CUDA graph"):
         keeper.get_unique()
+
+
+@in_a_process
+def test_a_restore_keeps_what_a_graph_has_the_address_of(path):
+    trainer = Graphed()
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1, momentum=0.9)
+    hook = td.DeltaCheckpointing(path, td.DeltaTracker(trainer.model, trainer.optimizer), every=1)
+    for step in (0, 1):
+        trainer.optimizer.zero_grad()
+        hook.save(step)
+        with side_stream():
+            trainer.work()
+    gradient = trainer.capture().model[0].weight.grad
+    assert hook.restore(step=1) == 1 and trainer.model[0].weight.grad is gradient
+    with pytest.raises(td.CheckpointError, match="had no state yet, and a CUDA graph"):
+        hook.restore(step=0)
+
+
+@in_a_process
+def test_a_capture_may_read_while_an_update_waits(path):
+    run, served = Publishing(path).advance(), Towers().to(device())
+    (subscriber := td.Subscriber(path, served)).poll()
+    run.advance()
+    updater = threading.Thread(target=subscriber.poll)
+
+    def read():
+        updater.start()
+        wait_until(lambda: subscriber._lock._is_shut, "the update to begin")
+        with subscriber.read():
+            served.users.weight.sum()
+
+    captured(read)
+    updater.join()
+    assert subscriber.step == 2
 
 
 def test_torchs_own_graphs_are_followed():

@@ -20,7 +20,9 @@ def test_every_step_is_exact(tmp_path, monkeypatch):
 def test_a_row_that_many_deltas_have_is_patched_once(tmp_path, monkeypatch):
     run, scatter, patched = Run(tmp_path).train_and_save(6, size=150, rows=300), chunks._scatter, []
     monkeypatch.setattr(
-        chunks, "_scatter", lambda *args: (patched.append(len(args[1])), scatter(*args))
+        chunks,
+        "_scatter",
+        lambda *args: (patched.append(0 if args[1] is None else len(args[1])), scatter(*args)),
     )
     Run(tmp_path).assert_restores({6: run.saved[6]})
     batches = [make_batch(step, 150, 300) for step in range(2, 7)]

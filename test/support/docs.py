@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 
 # The pages that `test/test_docs.py` cannot run by itself.
 RUN_ELSEWHERE = {
+    "accelerate": "test/trainers/test_accelerate.py",
+    "lightning": "test/trainers/test_lightning.py",
     "format": "test/storage/test_format.py",
     "migrating": "test/test_scripts.py",
     "storage": "test/storage/test_s3.py",

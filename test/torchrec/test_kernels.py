@@ -13,6 +13,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 import torchdelta as td
 from test.support.models import assert_same
 from test.support.ranks import run_ranks
+from test.support.writes import scans
 from test.torchrec.models import FEATURES, KEYS, WIDTH, Ranker, Setup, train_step
 from torchdelta import devices
 from torchdelta.torchrec import kernels
@@ -54,6 +55,31 @@ def marks(rank, sharding):
 @pytest.mark.parametrize(("sharding", "ranks"), [(None, 1), (("row", "columns"), 2)])
 def test_marking_with_no_wait_finds_the_same_rows(sharding, ranks):
     run_ranks(ranks, marks, sharding)
+
+
+def forward_with_write_access(_, path):
+    forward = Operator.forward
+
+    def as_on_cuda(operator, *args, **options):
+        operator.weights_host.data_ptr()
+        return forward(operator, *args, **options)
+
+    with (
+        mock.patch.object(devices, "is_on_device", return_value=True),
+        mock.patch.object(Operator, "forward", as_on_cuda),
+        scans() as scanned,
+    ):
+        model, optimizer = build(("table",))
+        checkpoints = td.DeltaCheckpointing(path, td.DeltaTracker(model, optimizer), every=1)
+        for step in range(4):
+            train_step(model, optimizer, Setup().batch(step))
+            checkpoints.save(step)
+        checkpoints.wait()
+    assert not scanned and checkpoints.stats()["rows"] <= 12
+
+
+def test_a_lookup_that_asks_for_write_access_costs_no_scan(tmp_path):
+    run_ranks(1, forward_with_write_access, tmp_path)
 
 
 class Cache:

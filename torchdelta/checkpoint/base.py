@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -69,6 +70,7 @@ class VersionHook(Hook):
         self._vote: tuple[Coordinator, Vote, weakref.finalize] | None = None
         self._overdue = self._closed = False
         self._rewinds = self._reason = self._step = 0
+        self._count_steps: Callable[[], int] | None = None
 
     def attach(self, stage: Stage) -> None:
         if self._group is not None or self._timeout is not None:
@@ -82,9 +84,12 @@ class VersionHook(Hook):
     def due(self, boundary: Boundary) -> bool:
         if self._stage and self._rewinds != controller_of(self._stage).rewinds:
             self._stored(None)  # The same step may now be another state.
-        self._step, is_scheduled = boundary.step, self._schedule.due(boundary)
+        self._step, counted = boundary.step, boundary
+        if self._count_steps:
+            counted = replace(boundary, step=self._count_steps())
+        is_scheduled = self._schedule.due(counted)
         self._reason = self._agreed_reason(boundary) if self._has_own_reasons else 0
-        is_timely = self._reason == CLOCK and not self._schedule.is_done(boundary.step)
+        is_timely = self._reason == CLOCK and not self._schedule.is_done(counted.step)
         if self._overdue or is_scheduled or is_timely or self._reason == SIGNAL:
             return True
         self._pass_boundary()
@@ -206,7 +211,7 @@ class VersionHook(Hook):
     def _step_for(self, given: int | None) -> int:
         """The step of a version, once the last one has been waited for."""
         if self._stage:
-            return self._stage.step
+            return self._count_steps() if self._count_steps else self._stage.step
         if given is None:
             return self._engine.head.step + 1 if self._engine.head else 0
         return given
@@ -269,3 +274,15 @@ class VersionHook(Hook):
         own, self._own = self._own, None
         if own:
             own.close()
+
+
+def count_steps(hook: VersionHook, count: Callable[[], int]) -> None:
+    """Has `every` and the versions go by a trainer's own count, which may stand still or skip."""
+    hook._count_steps = count
+    hook._schedule.count_from(count())
+
+
+def write_unless_stored(hook: VersionHook) -> None:
+    """For a trainer that stops inside an epoch. Collective."""
+    if not hook._schedule.is_done(step := hook._step_for(None)):
+        hook._write("the last step", step)

@@ -6,6 +6,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Extras:
         objects = {} if objects is None else objects
         if not isinstance(objects, Mapping) or not all(type(name) is str for name in objects):
             raise TypeError('`extra` must be a dict by name, such as `{"scheduler": scheduler}`.')
+        objects = {name: _adapted(extra) for name, extra in objects.items()}
         for name, extra in objects.items():
             if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
                 raise TypeError(
@@ -72,6 +74,12 @@ class Extras:
             for name, state in earlier.items():
                 self.objects[name].load_state_dict(state)
             raise
+
+
+def _adapted(extra: Any) -> Any:
+    if any(kind.__module__ == "accelerate.accelerator" for kind in type(extra).__mro__):
+        return import_module("torchdelta.accelerate").AcceleratorState(extra)
+    return extra
 
 
 def _state_of(extra: Any) -> Any:

@@ -60,6 +60,8 @@ class Gradients:
     def load(self, entries: Sequence[Any] | None) -> None:
         for index, parameter in enumerate(self._parameters()):
             entry, local = entries[index] if entries else None, local_part(parameter)
+            if entry is None and _may_be_in_a_graph(parameter.grad):
+                entry = _SPENT_DENSE
             if is_spent := isinstance(entry, str):
                 entry = _sparse_zeros(local) if entry == _SPENT_SPARSE else torch.zeros_like(local)
             if entry is None:
@@ -71,7 +73,7 @@ class Gradients:
 
     def _trust_graphs_with(self, parameter: torch.Tensor) -> None:
         """A replay fills a gradient and applies it unseen, so it would seem pending for ever."""
-        if graphs.uses() and parameter.grad is not None and is_on_device(parameter.grad):
+        if parameter.grad is not None and _may_be_in_a_graph(parameter.grad):
             self._applied[id(parameter)] = GradientVersion.of(parameter.grad)
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -91,6 +93,10 @@ class Gradients:
         if gradient.layout is torch.strided:
             return bool(local_part(gradient).any())
         return bool(gradient._nnz() if gradient.is_sparse else gradient.values().any())
+
+
+def _may_be_in_a_graph(gradient: torch.Tensor | None) -> bool:
+    return bool(graphs.uses()) and gradient is not None and is_on_device(gradient)
 
 
 def _set_gradient(parameter: torch.Tensor, local: torch.Tensor) -> None:

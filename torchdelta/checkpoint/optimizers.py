@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
+from torchdelta import graphs
 from torchdelta.devices import is_on_device
 from torchdelta.errors import describe
 from torchdelta.optimizer_steps import parameters_of
@@ -49,6 +50,8 @@ class OptimizerLoad:
         self.faults = list(_structure_faults(self._stored, live.state["optimizers"]))
         self.is_same_layout = not self.faults
         self._fit(moments, names)
+        if graphs.uses() and not self.faults:
+            self.faults += _dropped_from_graphs(self._stored, live.optimizers)
 
     def try_out(self, undo: ExitStack) -> Iterator[str]:
         """Loads the optimizers whose own code may refuse, before the moments are filled in.
@@ -87,6 +90,18 @@ def _structure_faults(stored: list[Any], live: list[Any]) -> Iterator[str]:
         return
     for index, pair in enumerate(zip(stored, live, strict=True)):
         yield from differences(f"optimizer {index}", *pair)
+
+
+def _dropped_from_graphs(stored: list[Any], live: list[Optimizer]) -> Iterator[str]:
+    for number, (then, optimizer) in enumerate(zip(stored, live, strict=True)):
+        for index, parameter in enumerate(() if "opaque" in then else parameters_of(optimizer)):
+            is_dropped = state_of(optimizer, parameter) and not then["saved"]["state"].get(index)
+            if is_dropped and is_on_device(parameter):
+                yield (
+                    f"optimizer {number} had no state yet, and a CUDA graph may use the one that "
+                    "it has now (clear `optimizer.state`, restore, and capture again)"
+                )
+                break
 
 
 def differences(owner: str, stored: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:

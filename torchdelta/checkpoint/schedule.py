@@ -21,6 +21,11 @@ class Schedule:
         self.is_timed = isinstance(every, timedelta)
         self._last_step: int | None = None
         self._last_time = self._clock()
+        self._counted: int | None = None
+
+    def count_from(self, step: int) -> None:
+        """From now on, a boundary is due if its step has reached or passed a new multiple."""
+        self._counted = step
 
     @property
     def has_expired(self) -> bool:
@@ -33,11 +38,14 @@ class Schedule:
 
     def due(self, boundary: Boundary) -> bool:
         """Whether the step calls for one, which it does on all ranks alike."""
+        earlier = boundary.step - 1 if self._counted is None else self._counted
+        self._counted = None if self._counted is None else boundary.step
         if boundary.end_of_epoch:
             return boundary.step != self._last_step
         if boundary.step != self._last_step:
             self._last_step = None
-        return not isinstance(self._every, timedelta) and boundary.step % self._every == 0
+        every = self._every
+        return not isinstance(every, timedelta) and boundary.step // every > earlier // every
 
     def is_done(self, step: int) -> bool:
         return step == self._last_step

@@ -16,6 +16,7 @@ from torchdelta import interrupts
 from torchdelta.coordination.coordinator import Coordinator
 from torchdelta.errors import Preempted, TorchDeltaError
 from torchdelta.pipeline import rng
+from torchdelta.pipeline.callers import refuse_trainers_that_pull_ahead
 from torchdelta.pipeline.hooks import BEFORE_HOOKS, Boundary, Hook, HookProgress, HookRunner
 from torchdelta.pipeline.position import Fetched, Phase, Position
 from torchdelta.pipeline.runtime import StageRuntime
@@ -61,6 +62,7 @@ class Controller:
 
     A trainer may pull batches before it trains on them. Those wait in `_untrained`, so that a
     checkpoint never counts them as done. `rewinds` counts the times that the position was set.
+    `is_last_batch` says that some rank has none after the one in hand, if the source reads ahead.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Controller:
         self.runner = HookRunner(hooks, self.runtime)
         self.tracker, self.auto_boundary = tracker, auto_boundary
         self.position, self.rewinds = Position(), 0
-        self._source = Source(source)
+        self._source, self.is_last_batch = Source.of(source), False
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
         self._loop: int | None = None  # The id of the live iterator, which we must not keep alive.
@@ -110,7 +112,7 @@ class Controller:
         self._refuse_inside_hook("start a pass")
         with interrupts.deferred():
             self.runtime.resume(only_own=True)
-            is_open = self.runtime.source and self.runtime.source.iterable is source
+            is_open = self.runtime.source and self.runtime.source.given is source
             if not (is_open and (self._interrupted or is_one_shot(source))):
                 self.leave_pass()
             batches = EpochIterator(self, source, before_opening)
@@ -148,11 +150,44 @@ class Controller:
             self._finish_boundary()
             self._end_epochs()
 
+    def use(self, source: Source) -> None:
+        """Has the next pass read that one, which a trainer may have opened already."""
+        if source is not self._source:
+            self.leave_pass()
+            self._source = source
+
+    def open_early(self) -> None:
+        """Goes to the saved place in the source now, and not when a batch is asked for."""
+        is_ahead = bool(self._source.depth(None))
+        with self.runtime.coordinator.clock.busy():
+            self._source.open_early(self.position, self._resumed, is_ahead=is_ahead)
+
+    def finish_step(self) -> None:
+        """Runs the hooks for the batch in hand, as asking for the next would. Collective."""
+        with interrupts.deferred():
+            self._finish_boundary()
+
+    def end_epoch(self) -> None:
+        """Ends the epoch with the batch in hand, for a trainer that asks for no more. Collective.
+
+        That step and the epoch have one boundary between them.
+        """
+        with interrupts.deferred():
+            if self.runtime.source is None:
+                return
+            self.runtime.close(is_cut=True)
+            state = self.position.source_state
+            self._pass_origin = self.position
+            self._hand_over(Phase.ENDED, source_state=state and state._replace(is_cut=True))
+            self._end_epochs()
+            self._loop = None
+            self._source.pass_ended()
+
     def loop_left(self, loop: int) -> None:
         if loop == self._loop and self.runtime.is_in_own_process:
             with interrupts.deferred():
                 self._loop = None
-                if not (self._interrupted or is_one_shot(self._source.iterable)):
+                if not (self._interrupted or is_one_shot(self._source.given)):
                     self.leave_pass()
 
     def leave_pass(self) -> None:
@@ -293,21 +328,25 @@ class Controller:
             if (fetched := self._peek()) is None:
                 has_ended = self._end_pass()
                 continue
+            self.is_last_batch = self._is_last_anywhere(fetched)
+            batch = self._source.hand_over(fetched.batch, is_last=self.is_last_batch)
             if self.tracker:
-                self.tracker.observe(fetched.batch)  # First, so that a refused batch is not lost.
+                self.tracker.observe(batch)  # First, so that a refused batch is not lost.
             interrupts.check()  # The last moment at which the batch does not count as trained.
             self.runtime.take()
             self._hand_over(Phase.WITHIN, step=self._front.step + 1, source_state=fetched.state)
             self._interrupted = False
-            return False, fetched.batch
+            return False, batch
         self._loop, self._interrupted = None, False
         self._source.pass_ended()
         return True, None
 
     def _open_pass(self, batches: EpochIterator) -> None:
         batches.before_opening()
-        if batches.source is not self._source.iterable:  # DataLoader2 iterates a copy.
-            self._source = Source(batches.source)
+        if self.auto_boundary and self.runner.hooks:
+            refuse_trainers_that_pull_ahead()
+        if batches.source is not self._source.given:  # DataLoader2 iterates a copy.
+            self._source = Source.of(batches.source)
         front, source = self._front, self._source
         source.generators.refresh()
         self._pass_origin = front._replace(passes=self.upcoming_pass + 1)
@@ -317,7 +356,14 @@ class Controller:
             if not self._untrained:
                 # Opening the source draws. Until a batch comes of it, a save must not show that.
                 self._rng_before_fetch = rng.capture(source.generators)
+        source.before_pass(is_resumed=self._goes_on_with(front))
         self.runtime.open(source, front, self._resumed)
+
+    def _is_last_anywhere(self, fetched: Fetched) -> bool:
+        is_last, is_alone = fetched.state.is_last, self.runtime.coordinator.group.size == 1
+        if is_last is None or is_alone or self._source.is_even:
+            return bool(is_last)
+        return bool(self.runtime.exchange("the last batch", is_last, any))
 
     def _peek(self) -> Fetched | None:
         if not (self.runtime.queue.has_read_ahead or self._rng_before_fetch or self._untrained):
@@ -342,6 +388,7 @@ class Controller:
     def _end_pass(self) -> bool:
         """Whether the loop is over: a hook that restores sends it back instead."""
         self.runtime.close(at_end=True)
+        self._source.after_epoch()
         if self.position.phase is Phase.ENDED and not self._untrained:
             self._resumed = self._rng_before_fetch = None  # Its boundary has fired already.
             self._is_resuming = False

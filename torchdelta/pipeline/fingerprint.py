@@ -21,9 +21,12 @@ _DEPTH = 4
 
 
 def fingerprint(batch: Any, previous: int, *, depth: int = _DEPTH) -> int:
-    """A hash of `batch` and, through `previous`, of those before it. The same in any process."""
+    """A hash of `batch` and, through `previous`, of those before it. The same in any process.
+
+    Values on a device count only in the first batch, since reading them waits for the device.
+    """
     digest = xxhash.xxh3_64(seed=previous)
-    _feed(digest, batch, depth)
+    _feed(digest, batch, depth, not previous)
     return digest.intdigest() >> 1
 
 
@@ -48,7 +51,7 @@ def _some_items(container: Any) -> Any:
     return () if kind is set else None
 
 
-def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
+def _feed(digest: xxhash.xxh3_64, value: Any, depth: int, is_first: bool) -> None:
     if isinstance(value, int | float | np.generic):
         digest.update(str(value).encode())
     elif isinstance(value, str | bytes):
@@ -56,12 +59,12 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
         digest.update(sample.encode(errors="replace") if isinstance(sample, str) else sample)
     elif isinstance(value, torch.Tensor):
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
-            digest.update(_sample(value))
+            digest.update(_sample(value) if value.is_cpu or is_first else str(value.shape).encode())
     elif isinstance(value, np.ndarray):
         if not value.dtype.hasobject:
             digest.update(value.flat[:: value.size // _ELEMENTS + 1].tobytes())
     elif hasattr(value, "lengths_or_none"):  # TorchRec's jagged tensors.
-        _feed(digest, value.values(), depth)
+        _feed(digest, value.values(), depth, is_first)
     elif depth:
         if not isinstance(value, Mapping | list | tuple):
             # A private attribute may be a cache, which training fills.
@@ -70,7 +73,7 @@ def _feed(digest: xxhash.xxh3_64, value: Any, depth: int) -> None:
             # Sorted, because a dict built from a set has another order in each process.
             value = [value[key] for key in sorted(value, key=str)[:_ITEMS]]
         for item in islice(value, _ITEMS):
-            _feed(digest, item, depth - 1)
+            _feed(digest, item, depth - 1, is_first)
 
 
 def _sample(tensor: torch.Tensor) -> bytes | memoryview:

@@ -68,7 +68,7 @@ class Generators:
             if (generator := GLOBALS.get(name) or self.found.get(name)) is None:
                 self._missing[name] = state
             elif not only_followed or name in self.followed:
-                _set_state(generator, state)
+                set_state(generator, state)
 
     def make_missing(self, first_use: Callable[[], object]) -> None:
         """For generators that the source makes only at its `first_use`, whose draws are undone."""
@@ -104,7 +104,7 @@ def _state_of(generator: Any) -> str:
     return msgspec.json.encode(state, enc_hook=_pack).decode()
 
 
-def _set_state(generator: Any, text: str) -> None:
+def set_state(generator: Any, text: str) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8))
     elif isinstance(generator, random.Random):

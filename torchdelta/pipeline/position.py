@@ -38,6 +38,10 @@ class SourceState(NamedTuple):
         earlier: Where `state` alone may not do: a number of batches, and the state before them.
         refetched: The worker of each batch that a StatefulDataLoader is to fetch again.
         is_foreign: Whether it is of a job with another number of ranks.
+        is_last: Whether no batch follows, if the source is read one ahead.
+        ahead: The RNG from which that next batch was drawn.
+        is_cut: Whether the pass ended here, with no call for another batch.
+        shared: What an adapter knows of the one order from which all ranks take their batches.
     """
 
     offset: int
@@ -56,6 +60,10 @@ class SourceState(NamedTuple):
     refetched: tuple[int, ...] = ()
     preparation: PreparationRecord | None = None
     is_foreign: bool = False
+    is_last: bool | None = None
+    ahead: RngState | None = None
+    is_cut: bool = False
+    shared: dict[str, Any] | None = None
 
 
 class Fetched(NamedTuple):
@@ -97,7 +105,7 @@ class Position(NamedTuple):
     def resized(self) -> Position:
         """For a job with another number of ranks, which has no use for the old ones' generators."""
         state = self.source_state if self.phase is Phase.WITHIN else None
-        state = state and state._replace(generators={}, workers=None, is_foreign=True)
+        state = state and state._replace(generators={}, workers=None, ahead=None, is_foreign=True)
         return self._replace(source_state=state)
 
     def with_generators(self, rng: RngState) -> Position:

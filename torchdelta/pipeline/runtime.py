@@ -125,7 +125,7 @@ class StageRuntime:
     def open(self, source: Source, position: Position, resumed: rng.RngState | None) -> None:
         """Begins the pass that follows `position`. `resumed` is the saved RNG, if it was loaded."""
         self.start()
-        self._depth = source.default_prefetch if self._prefetch is None else self._prefetch
+        self._depth = source.depth(self._prefetch)
         warm = self._warm if self._depth else None
         reader = source.read(position, resumed, is_ahead=bool(self._depth), warm=warm)
         is_mid_pass = bool(resumed) and position.phase is Phase.WITHIN
@@ -155,14 +155,18 @@ class StageRuntime:
         if self._depth:
             self.queue.fetch_ahead(self._depth)
 
-    def close(self, *, at_end: bool = False) -> None:
-        """Ends the pass. Unless its end is agreed, the other ranks learn that this one left."""
+    def close(self, *, at_end: bool = False, is_cut: bool = False) -> None:
+        """Ends the pass. Unless its end is agreed, the other ranks learn that this one left.
+
+        It `is_cut` if no batch was asked for since the last was handed over.
+        """
         source, self.source = self.source, None
         if source is None:
             return
         # Or the next pass would depend on how far the prefetch happened to get.
         has_ended = at_end and self.coordinator.group.rank in self.queue.exhausted_ranks
-        states = self._last_state.generators if self._last_state and not has_ended else ()
+        is_level = has_ended or (is_cut and not self._depth)
+        states = self._last_state.generators if self._last_state and not is_level else ()
         rewind = partial(source.generators.set, states, only_followed=True) if states else None
         # On demand, a source's `finally` is its own code too, and must not run beside the loop.
         leftover = self.queue.close(rewind, waits=not self._depth)

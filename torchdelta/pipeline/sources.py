@@ -6,6 +6,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,11 +19,12 @@ from torchdelta.pipeline import replay, rng, stateful, workers
 from torchdelta.pipeline.draws import DrawHistory
 from torchdelta.pipeline.generators import Generators, states_of
 from torchdelta.pipeline.position import Fetched, Opening, Phase, Position, Progress, SourceState
-from torchdelta.pipeline.preparation import Preparation
+from torchdelta.pipeline.preparation import Preparation, PreparationRecord
 from torchdelta.pipeline.reachable import has_plain_length
 from torchdelta.pipeline.samplers import IndexStream, Samplers
 
 Reader = Generator[Fetched | Progress, None, None]
+_Opened = tuple[Iterator[Fetched], PreparationRecord | None]
 
 _DEFAULT_DEPTH = 4
 
@@ -48,11 +50,24 @@ class Source:
     """A stage's source, over all of its passes.
 
     A map-style DataLoader resumes by its indices, a source with `state_dict` from that, and any
-    other by a replay.
+    other by a replay. An adapter may read another `iterable` than the one that was `given`.
+
+    Attributes:
+        reads_ahead: Whether each batch waits for the next, for a trainer that must know the last.
+        is_even: Whether all ranks are known to have as many batches.
     """
 
+    reads_ahead = is_even = False
+
+    @staticmethod
+    def of(given: Any) -> Source:
+        if any(kind.__module__ == "accelerate.data_loader" for kind in type(given).__mro__):
+            return import_module("torchdelta.accelerate").source_for(given)
+        return Source(given)
+
     def __init__(self, iterable: Any) -> None:
-        self.iterable = iterable
+        self.given = self.iterable = iterable
+        self._opened: _Opened | None = None
         is_indexed = workers.is_stock(iterable) and not _is_stream_loader(iterable)
         self._samplers = Samplers(iterable) if is_indexed else None
         self.generators = Generators(iterable, follows_all=isinstance(iterable, data.DataLoader))
@@ -78,6 +93,20 @@ class Source:
             is_safe = type(source) in _SEQUENCES
         return _DEFAULT_DEPTH if is_safe else 0
 
+    def depth(self, prefetch: int | None) -> int:
+        """How many batches to fetch ahead, given the user's choice."""
+        return self.default_prefetch if prefetch is None else prefetch
+
+    def before_pass(self, *, is_resumed: bool) -> None:
+        """For an adapter, on the training thread, like the next two."""
+
+    def hand_over(self, batch: Any, *, is_last: bool) -> Any:
+        """What the loop gets for a batch."""
+        return batch
+
+    def after_epoch(self) -> None:
+        """Learns that a pass has run to its end."""
+
     def pass_ended(self) -> None:
         """Learns that the program has left its loop, or is about to enter the first."""
         self._preparation.pass_ended(self.generators)
@@ -85,7 +114,7 @@ class Source:
     def load(self, position: Position, resumed: rng.RngState) -> None:
         """Sets the RNG, and does all that must come before the program prepares its next pass."""
         saved, is_before = position.source_state, position.phase is Phase.BEFORE
-        self._caught_up = self._error = None
+        self._caught_up = self._error = self._opened = None
         try:
             if saved and saved.indices and self._samplers and self._has_custom_order(saved):
                 if self._samplers.is_as_built:
@@ -103,7 +132,20 @@ class Source:
             self.generators.set(saved.preparation["rng"])
 
     def restart_epoch(self) -> None:
-        self._error = None
+        self._error = self._opened = None
+
+    def open_early(
+        self, position: Position, resumed: rng.RngState | None, *, is_ahead: bool
+    ) -> None:
+        """Opens what the next `read` is to give, for a trainer that would have opened it now."""
+        self._opened = None
+        self.generators.refresh()
+        opening = self._open(position, resumed, is_ahead=is_ahead)
+        try:
+            while True:
+                next(opening)
+        except StopIteration as done:
+            self._opened = done.value
 
     def read(
         self,
@@ -114,7 +156,28 @@ class Source:
         warm: Callable[[Any], None] | None,
     ) -> Reader:
         """The pass that follows `position`. `resumed` is the saved RNG, if that was loaded."""
-        generators, saved = self.generators, position.source_state if resumed else None
+        opened, self._opened, generators = self._opened, None, self.generators
+        batches, prepared = opened or (yield from self._open(position, resumed, is_ahead=is_ahead))
+        saved = position.source_state
+        if resumed and position.phase is Phase.ENDED:
+            rng.apply(resumed, generators)
+        elif resumed and saved and position.phase is Phase.WITHIN:
+            rng.apply(resumed)
+            generators.refresh()
+            generators.set(saved.generators, only_followed=True)
+        for number, (batch, state) in enumerate(batches):
+            if not number:
+                generators.refresh(is_in_use=True)
+            if warm:
+                with suppress(Exception):  # It is a hint. A bad batch is refused at its own step.
+                    warm(batch)
+            own = states_of(generators.followed)
+            yield Fetched(batch, state._replace(generators=own, preparation=prepared))
+
+    def _open(
+        self, position: Position, resumed: rng.RngState | None, *, is_ahead: bool
+    ) -> Generator[Progress, None, _Opened]:
+        saved = position.source_state if resumed else None
         is_ahead |= type(self.iterable) in _SEQUENCES  # So nothing looks for draws.
         if self._error:
             raise self._error
@@ -127,28 +190,30 @@ class Source:
         if resumed and position.phase is not Phase.WITHIN and saved is not self._caught_up:
             yield from self._catch_up(position)
         if position.phase is Phase.ENDED:
-            if resumed:
-                rng.apply(resumed, generators)
-            return
+            return iter(()), prepared
         if resumed and saved and position.phase is Phase.WITHIN:
             if not (saved.workers or saved.stateful or saved.is_foreign) and position.passes > 1:
                 self._start_workers(None)
             with self._as_workers_had_it(saved):
-                batches = yield from self._resume(saved, is_ahead=is_ahead)
-            rng.apply(resumed)
-            generators.refresh()
-            generators.set(saved.generators, only_followed=True)
+                batches = yield from self._resume(
+                    saved._replace(is_last=None, ahead=None), is_ahead=is_ahead
+                )
+            rng.apply(saved.ahead or resumed, self.generators if saved.ahead else None)
         else:
-            prepared = self._preparation.pass_begins(generators)
+            prepared = self._preparation.pass_begins(self.generators)
             batches = self._begin(position.epoch, is_ahead=is_ahead)
-        for number, (batch, state) in enumerate(batches):
-            if not number:
-                generators.refresh(is_in_use=True)
-            if warm:
-                with suppress(Exception):  # It is a hint. A bad batch is refused at its own step.
-                    warm(batch)
-            own = states_of(generators.followed)
-            yield Fetched(batch, state._replace(generators=own, preparation=prepared))
+        if self.reads_ahead:
+            batches = self._one_ahead(batches, next(batches, None), is_ahead=is_ahead)
+        return batches, prepared
+
+    def _one_ahead(
+        self, batches: Iterator[Fetched], upcoming: Fetched | None, *, is_ahead: bool
+    ) -> Iterator[Fetched]:
+        while current := upcoming:
+            before = None if is_ahead else rng.capture(self.generators)
+            upcoming = next(batches, None)
+            state = current.state._replace(is_last=upcoming is None, ahead=before)
+            yield Fetched(current.batch, state)
 
     def _begin(self, epoch: int, *, is_ahead: bool) -> Iterator[Fetched]:
         source, length = self.iterable, self._length()
@@ -223,7 +288,9 @@ class Source:
             is_needed = saved.stateful or (is_persistent and has_drawn)
         with rng.preserved(self.generators), self._as_workers_had_it(saved):
             if is_needed:
-                next((yield from self._resume(saved, is_ahead=False)), None)
+                rest = yield from self._resume(saved, is_ahead=False)
+                if not saved.is_cut or saved.is_last is not None:
+                    next(rest, None)
             else:
                 self._start_workers(saved.workers, indices=() if saved.indices else None)
 

@@ -30,7 +30,7 @@ def is_stateful(source: Any) -> bool:
     # DataLoader2 has the methods, but its state is a pickled graph with no place in the epoch.
     if any(kind.__module__.startswith("torchdata.dataloader2") for kind in type(source).__mro__):
         return False
-    if getattr(source, "use_stateful_dataloader", None) is False:  # Accelerate's has them even so.
+    if hasattr(source, "use_stateful_dataloader"):  # Accelerate's own is a batch off, or raises.
         return False
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -253,12 +253,21 @@ class Subscriber:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         """A reader's kernels may outlast its block, on any stream, and so may an update's."""
-        with self._lock.writing(), graphs.NO_CAPTURE if devices.in_use() else nullcontext():
-            devices.synchronize()
-            try:
-                yield
-            finally:
-                devices.synchronize()
+        while True:
+            with self._lock.writing():
+                if not devices.in_use():
+                    yield
+                    return
+                # A capture may open a `read()`, or be inside one, so neither lock can come first.
+                if graphs.NO_CAPTURE.acquire(timeout=_LOCAL_INTERVAL):
+                    try:
+                        devices.synchronize()
+                        yield
+                        return
+                    finally:
+                        devices.synchronize()
+                        graphs.NO_CAPTURE.release()
+            time.sleep(_LOCAL_INTERVAL)
 
     def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
         if self._served:

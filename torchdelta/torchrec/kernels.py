@@ -47,7 +47,8 @@ class KernelUpdates:
     def __init__(self, kernel: Any, lookup: Lookup) -> None:
         self._lookup, self._kernel = lookup, weakref.ref(kernel)
         self._listeners: dict[object, _Listener] = {}
-        self._forward_hook: RemovableHandle | None = None
+        self._forward_hooks: list[RemovableHandle] = []
+        self._looking_up: writes.Watched = []
         self._marks: _KernelMarks | None = None
         self._flushed_at: int | None = None  # The uses of graphs, until its cache may be written.
         operator = kernel._emb_module
@@ -67,10 +68,13 @@ class KernelUpdates:
         self._drain()
         self._marks = None
         self._listeners[key] = _Listener(hook, features, weakref.ref(table), table.layout.rows)
-        if self._forward_hook is None and (kernel := self._kernel()):
+        if not self._forward_hooks and (kernel := self._kernel()):
             # A break in the graph is better than an update that nobody sees.
             after = torch.compiler.disable(partial(KernelUpdates._after_lookup, self))
-            self._forward_hook = kernel.register_forward_hook(after)
+            self._forward_hooks = [kernel.register_forward_hook(after, always_call=True)]
+            if any(map(devices.is_on_device, self.tensors)):
+                before = torch.compiler.disable(partial(KernelUpdates._before_lookup, self))
+                self._forward_hooks.append(kernel.register_forward_pre_hook(before))
         undo.callback(self._forget, key)
 
     def flush(self) -> None:
@@ -86,13 +90,18 @@ class KernelUpdates:
 
     def _forget(self, key: object) -> None:
         self._listeners.pop(key, None)
-        if self._forward_hook and not self._listeners:
-            self._forward_hook.remove()
-            self._forward_hook = None
+        while self._forward_hooks and not self._listeners:
+            self._forward_hooks.pop().remove()
 
-    def _after_lookup(self, _: nn.Module, args: Any, output: torch.Tensor) -> None:
-        if node := output.grad_fn:
-            watched: list[Any] = []
+    def _before_lookup(self, *_: object) -> None:
+        """A CUDA kernel asks for write access even to read."""
+        self._looking_up = writes.before_announced_writes(self.tensors)
+
+    def _after_lookup(self, _: nn.Module, args: Any, output: torch.Tensor | None) -> None:
+        watched, self._looking_up = self._looking_up, []
+        writes.after_announced_writes(watched)
+        if node := getattr(output, "grad_fn", None):
+            watched = []
             node.register_prehook(partial(self._before_update, args, watched))
             node.register_hook(partial(self._after_update, watched))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,7 +21,7 @@ from torch.utils.data import (
 
 from torchdelta.errors import PositionError
 from torchdelta.pipeline import replay, rng, stateful
-from torchdelta.pipeline.generators import GLOBALS, set_state
+from torchdelta.pipeline.generators import GLOBALS, Generators, set_state
 from torchdelta.pipeline.position import Fetched, Opening, Phase, Position, SourceState
 from torchdelta.pipeline.sources import Source
 
@@ -31,7 +32,8 @@ _REPEATABLE = (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
-_STAGED: weakref.WeakSet[Any] = weakref.WeakSet()
+# The epochs that a stage has counted of each loader that one reads.
+_STAGED: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class AcceleratorState:
@@ -39,6 +41,7 @@ class AcceleratorState:
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
+        self._generators = functools.cache(functools.partial(Generators, follows_all=True))
 
     def state_dict(self) -> dict[str, Any]:
         accelerator = self._accelerator
@@ -46,7 +49,7 @@ class AcceleratorState:
             "step": accelerator.step,
             "sync_gradients": accelerator.sync_gradients,
             "scaler": accelerator.scaler.state_dict() if accelerator.scaler else None,
-            "opened": [n for n, loader in self._other_loaders() if _was_iterated(loader)],
+            "loaders": list(map(self._state_of, accelerator._dataloaders)),
             "objects": [each.state_dict() for each in self._objects()],
         }
 
@@ -62,15 +65,23 @@ class AcceleratorState:
             accelerator.scaler.load_state_dict(state["scaler"])
         for each, own in zip(objects, state["objects"], strict=True):
             each.load_state_dict(own)
-        # A stateful or persistent loader draws for its first pass at another time than for others.
-        for number, loader in self._other_loaders():
-            if number in state["opened"] and not _was_iterated(loader):
-                iter(loader)
+        for loader, own in zip(accelerator._dataloaders, state["loaders"], strict=False):
+            inner = loader.base_dataloader
+            loader.iteration = own["passes"] + _STAGED.get(inner, 0)
+            if inner not in _STAGED:
+                # A stateful or persistent one draws for its first pass at another time.
+                if own["is_open"] and not _was_iterated(inner):
+                    iter(inner)
+                self._generators(inner).set(own["generators"])
 
-    def _other_loaders(self) -> list[tuple[int, Any]]:
-        """Those that no stage reads, as for validation."""
-        loaders = (each.base_dataloader for each in self._accelerator._dataloaders)
-        return [(number, each) for number, each in enumerate(loaders) if each not in _STAGED]
+    def _state_of(self, loader: Any) -> dict[str, Any]:
+        """What its next order depends on, and no stage's position has."""
+        inner = loader.base_dataloader
+        return {
+            "passes": loader.iteration - _STAGED.get(inner, 0),
+            "is_open": _was_iterated(inner),
+            "generators": {} if inner in _STAGED else self._generators(inner).get(),
+        }
 
     def _objects(self) -> list[Any]:
         return [*self._accelerator._schedulers, *self._accelerator._custom_objects]
@@ -79,7 +90,7 @@ class AcceleratorState:
 def source_for(loader: Any) -> Source:
     if getattr(loader, "skip_batches", 0):
         raise ValueError("The stage finds its own place in the data. Remove `skip_first_batches`.")
-    _STAGED.add(loader.base_dataloader)
+    _STAGED.setdefault(loader.base_dataloader, 0)
     return _Shard(loader) if isinstance(loader, DataLoaderShard) else _Dispatcher(loader)
 
 
@@ -90,10 +101,13 @@ class _Dispatcher(Source):
         return 0
 
     def load(self, position: Position, resumed: rng.RngState) -> None:
-        self.given.iteration = position.epoch
+        _count_epochs(self.given, position.epoch)
         if self.given.use_stateful_dataloader and not _is_in_first_pass(position):
             self.given.load_state_dict({})  # Preparing it opened it, which was for the first.
         super().load(position, resumed)
+
+    def after_epoch(self) -> None:
+        _STAGED[self.given.base_dataloader] += 1
 
 
 class _Shard(Source):
@@ -112,7 +126,8 @@ class _Shard(Source):
         self.is_even = isinstance(self._dealer, BatchSamplerShard) and self._dealer.even_batches
 
     def load(self, position: Position, resumed: rng.RngState) -> None:
-        self.given.iteration, saved = position.epoch, position.source_state
+        _count_epochs(self.given, position.epoch)
+        saved = position.source_state
         if saved and (saved.indices or not _is_in_first_pass(position)):
             self._drop_first_iterator()
         super().load(position, resumed)
@@ -132,7 +147,7 @@ class _Shard(Source):
         return send_to_device(batch, loader.device, non_blocking=loader._non_blocking)
 
     def after_epoch(self) -> None:
-        self.given.iteration += 1
+        _count_epochs(self.given, _STAGED[self.iterable] + 1)
         self.given.end()
 
     @property
@@ -207,6 +222,11 @@ class _Shard(Source):
         own = {"batch_sampler": list(dealer) if order else [], "persistent_workers": False}
         vars(loader).update(own, _iterator=None)
         return loader
+
+
+def _count_epochs(loader: Any, epochs: int) -> None:
+    loader.iteration += epochs - _STAGED[loader.base_dataloader]
+    _STAGED[loader.base_dataloader] = epochs
 
 
 def _was_iterated(loader: Any) -> bool:

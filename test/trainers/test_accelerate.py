@@ -1,6 +1,7 @@
 """A stock Accelerate program ends on the same bits behind the stage, however it is stopped."""
 
 import contextlib
+import itertools
 import os
 from dataclasses import dataclass, field
 
@@ -26,9 +27,12 @@ class Program:
     samples: int | None = None
     every: int = 1
     epochs: int = 3
+    more_passes: bool = False  # Over a shuffled loader, and over the training data.
 
     def __repr__(self):
-        return "-".join([*self.config, *self.loading, "stream" * self.is_stream])
+        return "-".join(
+            [*self.config, *self.loading, "stream" * self.is_stream, "+" * self.more_passes]
+        )
 
 
 def train(_, program, path=None, stop=None, how=die):
@@ -44,8 +48,10 @@ def train(_, program, path=None, stop=None, how=die):
     model = Towers(sparse=False, dropout=0.3, norm=True)
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    prepared = accelerator.prepare(model, optimizer, scheduler, loader, DataLoader(Negatives(8), 2))
+    validation = DataLoader(Negatives(8), 2, shuffle=program.more_passes)
+    prepared = accelerator.prepare(model, optimizer, scheduler, loader, validation)
     model, optimizer, scheduler, batches, validation = prepared
+    others = [validation, batches] if program.more_passes else []
     torch.manual_seed(1 + accelerator.process_index)
     seen, stack = [], contextlib.ExitStack()
     for each in (batches, validation):  # The collector would take seconds to end their workers.
@@ -78,6 +84,9 @@ def train(_, program, path=None, stop=None, how=die):
                 with torch.no_grad():
                     model.eval()(batch)
                 reach("validation")
+            for batch in itertools.chain(*others):
+                with torch.no_grad():
+                    model.train()(batch)  # It moves the running mean.
     state = snapshot(accelerator.unwrap_model(model), optimizer, scheduler, accelerator.scaler)
     accelerator.gradient_state._reset_state()
     return [state, accelerator.step, torch.rand(1)], seen
@@ -93,7 +102,12 @@ STATEFUL = {"use_stateful_dataloader": True}
 
 @pytest.mark.parametrize(
     ("program", "ranks"),
-    [(Program(), 1), (Program(), 2), (Program(STATEFUL), 2), (Program(is_stream=True), 2)],
+    [
+        (Program(), 1),
+        (Program(more_passes=True), 2),
+        (Program(STATEFUL), 2),
+        (Program(is_stream=True), 2),
+    ],
     ids=repr,
 )
 def test_killed_in_an_epoch_at_its_last_batch_and_in_validation(tmp_path, program, ranks):
@@ -124,7 +138,7 @@ def crash_and_resume(rank, program, path):
         Program(STATEFUL),
         Program(STATEFUL, {"num_workers": 1}),
         Program(STATEFUL, is_stream=True),
-        Program({"use_seedable_sampler": True}),
+        Program({"use_seedable_sampler": True}, more_passes=True),
         Program({"dispatch_batches": False}, is_stream=True),
         Program(loading={"num_workers": 2}),
         Program(loading={"num_workers": 1, "persistent_workers": True}),

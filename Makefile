@@ -56,6 +56,7 @@ bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/position.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/publishing.py
+	$(if $(DATA),$(BIN)/python benchmarks/budgets.py --data "$(DATA)")
 	$(BIN)/python benchmarks/under_lightning.py
 	$(BIN)/python benchmarks/summary.py
 

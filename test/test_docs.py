@@ -4,6 +4,7 @@ import ast
 import contextlib
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -67,13 +68,23 @@ def optimizers(names, block):
     assert [group["lr"] for group in names["by_group"].param_groups] == [1e-2, 1e-3]
 
 
-def publishing(names, block):
+def daily_jobs(names, block):
+    for day in ("monday", "tuesday", "monday"):
+        exec(block, names | {"day": day, "loader": make_batches(3), "is_best": lambda _: True})
+    assert [(v.step, v.pins) for v in td.list_versions("runs/ckpt")] == [(3, ()), (6, ("best",))]
+
+
+def publishing(names, block, gated, feed):
     trainer, replica = block.split("# In the serving process:")
     exec(trainer, names := names | {"serving_model": Towers(), "request": make_batch(0)})
     names["publisher"].publish(7)
     exec(replica, names)
     with names["subscriber"] as subscriber:
         assert subscriber.step == 7
+    exec(gated, names := names | {"held_out_loss": lambda _: 1.0})
+    assert not names["publisher"].publish(8)
+    exec(feed, names := names | {"since": None, "index": mock.Mock()})
+    assert names["since"] == 7 and len(names["index"].upsert.call_args.args[0]) == 2000
 
 
 def commands(names, block):

@@ -8,6 +8,7 @@ from torch.utils.data import IterDataPipe as _IterDataPipe
 
 from torchdelta.checkpoint.hook import DeltaCheckpointing
 from torchdelta.checkpoint.reading import load_state_dict
+from torchdelta.checkpoint.versions import list_versions, pin, unpin
 from torchdelta.embeddings.handles import KVTensor, RocksDBCheckpointHandle
 from torchdelta.embeddings.kv import KVEmbedding, KVEmbeddingBag
 from torchdelta.embeddings.sharding import get_default_sharders, shard
@@ -26,9 +27,9 @@ from torchdelta.optim import LazyAdamW
 from torchdelta.pipeline.hooks import Boundary, Hook
 from torchdelta.pipeline.stage import FullSync
 from torchdelta.plans.store import PlanStore
+from torchdelta.publish.feed import changes
 from torchdelta.publish.hook import DeltaPublish
 from torchdelta.publish.subscriber import Subscriber
-from torchdelta.storage.log import list_versions
 from torchdelta.tracking.base import ModelDeltaTracker, TrackingMode, UniqueRows
 from torchdelta.tracking.delta_tracker import DeltaTracker
 from torchdelta.tracking.raw_id_tracker import RawIdTracker
@@ -62,10 +63,13 @@ __all__ = [
     "ZchEmbedding",
     "ZchEmbeddingBag",
     "ZchEmbeddingCollection",
+    "changes",
     "get_default_sharders",
     "list_versions",
     "load_state_dict",
+    "pin",
     "shard",
+    "unpin",
 ]
 
 

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import math
-from datetime import timedelta
+import os
+import re
+from datetime import date, timedelta
 from numbers import Integral, Real
 from typing import Any
 
 import torch.distributed as dist
 
+DataId = str | int | date | os.PathLike[str] | None
+
 INT64_MAX = 2**63 - 1
+# In lower case, since some file systems take "Best" for "best".
+PIN_NAME = re.compile(r"(?![0-9]+\Z)[a-z0-9][a-z0-9._-]{0,63}")
 _LONGEST_TIMEOUT = 1e8  # Three years. Sums of timeouts must fit a lock's clock, in nanoseconds.
 
 
@@ -30,8 +36,28 @@ def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -
     return int(value)
 
 
-def optional_step(step: Any) -> int | None:
-    return None if step is None else whole_number("step", step, low=0)
+def optional_step(step: Any, name: str = "step") -> int | str | None:
+    """A number, or the name of a pin."""
+    if isinstance(step, str):
+        return pin_name(step)
+    return None if step is None else whole_number(name, step, low=0)
+
+
+def pin_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"A pin's name must be text, such as 'best', not {name!r}.")
+    if not PIN_NAME.fullmatch(name):
+        raise ValueError(
+            f"{name!r:.80} is no step, and no name for a pin. A name has up to 64 of a to z, "
+            "digits, '.', '_' and '-', begins with a letter or a digit, and is not all digits."
+        )
+    return name
+
+
+def optional_data_id(name: Any) -> str | None:
+    if name is not None and not (isinstance(name, str | date | os.PathLike) or is_whole(name)):
+        raise TypeError(f"`data_id` must be text, a number, a date or a path, not {name!r}.")
+    return None if name is None else str(name)
 
 
 def optional_keep(keep: Any) -> int | None:

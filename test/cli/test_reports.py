@@ -50,7 +50,7 @@ def test_a_wrong_step_is_explained(cli, run):
     for name in ("inspect", "export", "compact"):
         assert "Its steps: 1, 2, 3, 4" in cli.error(name, run.path, *ARGUMENTS[name], "--step", 9)
     assert "no version at step 9" in cli.error("diff", run.path, 1, 9)
-    assert "whole number" in cli.error("diff", run.path, 1, "x", status=2)
+    assert "is no step" in cli.error("diff", run.path, 1, "1,5", status=2)
     assert "1 or more" in cli.error("gc", run.path, "--keep", 0, status=2)
 
 

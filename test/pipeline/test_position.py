@@ -191,7 +191,7 @@ def test_a_resumed_end_of_epoch_is_no_empty_shard():
         list(stage)
     with logged() as messages:
         assert [resumed([1, 2], state) for state in states] == [[2], [], []]
-    assert not messages
+    assert ["no batch was left" in each for each in messages] == [True, True]
 
 
 class Drawing(torch.utils.data.Dataset):

@@ -265,4 +265,4 @@ def test_a_stage_without_hooks_or_at_a_restored_end_need_not_be_looped_over():
             pass
         with td.FullSync(range(3), hooks=[lambda _: None]) as batches:
             batches.load_state_dict(state)
-    assert not messages
+    assert ["no batch was left" in each for each in messages] == [True]

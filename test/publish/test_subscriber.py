@@ -218,7 +218,7 @@ def test_the_next_base_leads_round_a_lost_file(run, subscriber):
 
 
 def test_a_version_of_another_model_changes_nothing(run):
-    model = Towers(rows=100)
+    model = Towers(rows=100, width=4)
     before, subscriber = snapshot(model), td.Subscriber(run.path, model)
     with pytest.raises(td.CheckpointError, match=r"users.weight is float32 \[2000, 8\]"):
         subscriber.poll()
@@ -281,7 +281,7 @@ def test_polling_costs_the_same_however_long_the_log(tmp_path, monkeypatch):
             poll()
             costs.append(dict(calls))
     assert costs[:3] == costs[3:] and not any("names" in cost for cost in costs)
-    assert sum(costs[1].values()) == 4 and costs[0]["load"] == 3
+    assert sum(costs[1].values()) == 5 and costs[0]["load"] == 3
     run.assert_served(subscriber)
 
 
@@ -369,7 +369,7 @@ def test_a_read_waits_for_the_first_version(tmp_path, follows):
 @pytest.mark.parametrize("follows", [False, True])
 def test_a_read_does_not_wait_for_a_version_of_another_model(tmp_path, follows):
     Publishing(tmp_path).advance()
-    with td.Subscriber(tmp_path, Towers(rows=5)) as subscriber:
+    with td.Subscriber(tmp_path, Towers(rows=5000)) as subscriber:
         if follows:
             subscriber.follow()
         with pytest.raises(td.CheckpointError, match="does not fit"):

@@ -46,7 +46,7 @@ def plan(*reports, growth=Growth(), has_keep=False, lead=None):  # noqa: B008
         ({"digest": "other"}, "reconcile"),
         ({"must_reconcile": True}, "reconcile"),
         ({"has_head": False}, "reconcile"),
-        ({"keeps_hashes": True, "sizes": Sizes(5, 6, 7)}, "save"),
+        ({"from_log": True, "sizes": Sizes(5, 6, 7)}, "save"),
     ],
 )
 def test_one_rank_is_enough_to_hold_a_version_up(odd, action):
@@ -113,7 +113,7 @@ def test_a_first_version_patches_a_copy_only_if_all_ranks_have_ended_the_same():
 
 
 def test_one_ranks_hashes_make_all_copy_from_the_log():
-    assert plan(LARGE, LARGE._replace(keeps_hashes=True)).rebases_from_log
+    assert plan(LARGE, LARGE._replace(from_log=True)).rebases_from_log
     assert not plan(LARGE, LARGE).rebases_from_log
 
 

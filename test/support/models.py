@@ -70,6 +70,21 @@ def train_step(model, optimizers, batch):
         optimizer.step()
 
 
+def grow(model, optimizers, rows, *, is_new_module=False):
+    """Gives both towers so many rows, as a program would that meets new ids."""
+    for name in ("users", "items"):
+        table = getattr(model, name)
+        old, added = table.weight, torch.randn(rows - len(table.weight), table.embedding_dim)
+        if is_new_module:
+            setattr(model, name, table := copy.deepcopy(table))
+        table.weight, table.num_embeddings = nn.Parameter(torch.cat([old.detach(), added])), rows
+        for optimizer in optimizers:
+            group, state = optimizer.param_groups[0], optimizer.state.pop(old)
+            group["params"] = [table.weight if each is old else each for each in group["params"]]
+            state["sum"] = torch.cat([state["sum"], torch.zeros_like(added)])
+            optimizer.state[table.weight] = state
+
+
 def snapshot(*objects):
     return copy.deepcopy([each.state_dict() for each in objects])
 

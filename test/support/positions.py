@@ -99,4 +99,4 @@ def assert_resumes_anywhere(build, stride=1, **options):
             if number == ends[0] + 3 or (stride == 1 and number % 4 == 0 and later):
                 state, more = later[min(len(later) - 1, number % 7)]
                 assert staged(build, state, **options)[0] == expected[done + more :], number
-    assert not messages
+    assert [each for each in messages if "no batch was left" not in each] == []

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
@@ -197,6 +197,10 @@ class Hooked(Module):
 
     def on_train_start(self):
         self.noise, self.epochs = torch.rand(()).item(), 0
+        self.net.users.requires_grad_(False)
+
+    def on_train_epoch_end(self):
+        self.net.users.requires_grad_(True)
 
     def on_train_epoch_start(self):
         self.trainer.train_dataloader.dataset.labels = torch.rand(24)
@@ -205,6 +209,7 @@ class Hooked(Module):
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["epochs"] = self.epochs
+        assert checkpoint["optimizer_states"][0]["state"] and "hyper_parameters" in checkpoint
 
     def on_load_checkpoint(self, checkpoint):
         self.epochs = checkpoint["epochs"]
@@ -373,6 +378,62 @@ def test_other_data_is_refused_until_the_epoch_is_restarted(tmp_path):
 def test_a_higher_max_steps_goes_on_inside_the_epoch(tmp_path):
     fit(0, Program(options={"max_steps": 9}), tmp_path)
     assert_ends_alike(fit(0, Program(), tmp_path), fit(0, Program()))
+
+
+class Outputs(Module):
+    """It needs a batch in each epoch, and stores only a part of its state dict."""
+
+    def on_train_epoch_end(self):
+        assert self.seen
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k: v for k, v in self.state_dict().items() if "head" not in k}
+
+
+def test_a_script_that_stopped_inside_an_epoch_can_be_run_again(tmp_path):
+    first, again = (fit(0, Program(Outputs, {"max_steps": 9}), tmp_path) for _ in range(2))
+    assert not again[1] and again[0][1][:2] == first[0][1][:2] == (9, 2)
+    base, *deltas = td.list_versions(tmp_path / "ckpt")
+    assert max(each.nbytes for each in deltas) < base.nbytes / 4
+
+
+class Grown(Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Towers(2100, sparse=False, norm=True)
+
+
+def test_each_days_data_is_trained_once(tmp_path):
+    program = Program(options={"max_epochs": 2})
+    for day, step in [("monday", 12), ("tuesday", 24)]:
+        calm = fit(0, program, tmp_path / "calm", data_id=day)
+        assert len(calm[1]) == 12 and calm[0][1][:2] == (step, 2)
+    fit(0, program, tmp_path, data_id="monday")
+    for stop in (13, 17):
+        with pytest.raises(Boom):
+            fit(0, program, tmp_path, ("batch", stop), crash, data_id="tuesday")
+    with pytest.raises(td.PositionError, match=r"`data_id='tuesday'`.*restart_epoch=True"):
+        fit(0, program, tmp_path, data_id="wednesday")
+    assert fit(0, program, tmp_path, data_id="monday")[1] == []
+    assert_ends_alike(fit(0, program, tmp_path, data_id="tuesday"), calm)
+    (state, counts, *_), seen = fit(0, Program(Grown), tmp_path, data_id="friday", strict=False)
+    assert (len(state[0]["net.users.weight"]), counts[0], len(seen)) == (2100, 42, 18)
+
+
+def test_a_pin_a_best_model_beside_ours_and_a_second_fit(tmp_path):
+    class Best(pl.Callback):
+        def on_validation_end(self, trainer, module):
+            if trainer.global_step in (3, 6):
+                ours.pin(f"at{trainer.global_step}")
+
+    ours, theirs = DeltaCheckpoint(tmp_path / "ckpt", every=100), ModelCheckpoint(tmp_path)
+    program, module = Program(options={"val_check_interval": 3}), Module()
+    (trainer := program.trainer([ours, theirs, Best()])).fit(module, **program.data(1))
+    found = [(each.step, each.pins) for each in td.list_versions(tmp_path / "ckpt")]
+    assert found == [(3, ("at3",)), (6, ("at6",)), (12, ()), (18, ())]
+    assert trainer.checkpoint_callback is theirs
+    with pytest.raises(ValueError, match="would undo any change since"):
+        trainer.fit(module, **program.data(1))
 
 
 def test_stats_are_logged_and_lightning_writes_no_checkpoint(tmp_path):

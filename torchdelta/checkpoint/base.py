@@ -150,6 +150,9 @@ class VersionHook(Hook):
     def _at_boundary(self, boundary: Boundary) -> bool:
         """Does the work of a boundary that is due. Returns whether it wrote a version."""
 
+    def _write_now(self, step: int) -> None:
+        self._write("the last step", step)
+
     def _pass_boundary(self) -> None:
         if self._engine.awaits_first_base:
             with interrupts.deferred():
@@ -190,6 +193,7 @@ class VersionHook(Hook):
                 self._engine.costs.end(cost)
             self._overdue = not is_written
             if is_written:
+                self._step = self._step if self._stage else step
                 self._stored(step)
             return is_written
 
@@ -285,4 +289,4 @@ def count_steps(hook: VersionHook, count: Callable[[], int]) -> None:
 def write_unless_stored(hook: VersionHook) -> None:
     """For a trainer that stops inside an epoch. Collective."""
     if not hook._schedule.is_done(step := hook._step_for(None)):
-        hook._write("the last step", step)
+        hook._write_now(step)

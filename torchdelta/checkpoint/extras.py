@@ -55,6 +55,8 @@ class Extras:
         earlier = {}
         try:
             for name, extra in self.objects.items():
+                if name not in states:
+                    continue
                 now, state = extra.state_dict(), states[name]
                 if isinstance(extra, nn.Module):  # It copies into its own tensors.
                     earlier[name] = copy.deepcopy(now, _host_copies(now))

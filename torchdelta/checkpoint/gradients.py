@@ -27,7 +27,7 @@ class Gradients:
 
     def __init__(self, model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
-        self._stepping = with_wrapped(optimizers)
+        self._stepping, self.steps = with_wrapped(optimizers), 0
         self._applied: dict[int, GradientVersion] = {}
         for parameter in self._parameters():
             self._trust_graphs_with(parameter)
@@ -38,6 +38,7 @@ class Gradients:
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._stepping:
+            self.steps += 1
             for parameter in parameters_of(optimizer):
                 if parameter.grad is not None:
                     self._applied[id(parameter)] = GradientVersion.of(parameter.grad)

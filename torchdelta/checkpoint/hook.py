@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from torchdelta import devices, interrupts
-from torchdelta.arguments import optional_step
+from torchdelta.arguments import optional_step, pin_name, whole_number
 from torchdelta.checkpoint.base import SIGNAL, VersionHook
 from torchdelta.checkpoint.ddp import Reducers, agree
 from torchdelta.checkpoint.extras import Extras
@@ -29,12 +30,13 @@ from torchdelta.pipeline import rng
 from torchdelta.pipeline.hooks import Boundary
 from torchdelta.pipeline.position import Phase, Position
 from torchdelta.pipeline.stage import Stage, controller_of
-from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
+from torchdelta.snapshot.loading import ModelLoad, Rules, refuse_misfit
 from torchdelta.snapshot.local_plan import CHECKPOINT
 from torchdelta.snapshot.state import flat_state
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog
+from torchdelta.storage.pins import Pins
 from torchdelta.tables.optimizers import working_optimizers
 from torchdelta.tracking.base import ModelDeltaTracker
 
@@ -52,6 +54,7 @@ class DeltaCheckpointing(VersionHook):
         every: A number of steps or a timedelta. An epoch's end is saved too.
         extra: More objects with `state_dict`, by name. Each rank gets its own state back.
         keep: How many of the newest versions stay restorable; None for all.
+        keep_every: Beside those, the first at or after each multiple of so many steps stays too.
         on_signal: One signal or several. If any rank gets one, all save and raise Preempted.
         storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
         group: With no stage, the ranks that save together; by default all.
@@ -73,10 +76,12 @@ class DeltaCheckpointing(VersionHook):
         group: dist.ProcessGroup | None = None,
         timeout: float | timedelta | None = None,
         memory_budget: int | None = None,
+        keep_every: int | None = None,
     ) -> None:
+        keep_every = None if keep_every is None else whole_number("keep_every", keep_every)
         self._extras, self._signal = Extras(extra), SignalFlag(on_signal)
         super().__init__(
-            *(path, tracker, CHECKPOINT),
+            *(path, tracker, replace(CHECKPOINT, keep_every=keep_every)),
             every=every,
             keep=keep,
             storage_options=storage_options,
@@ -90,6 +95,7 @@ class DeltaCheckpointing(VersionHook):
         self._left_out = LeftOutOptimizers(tracker.model, stored)
         self._reducers = Reducers(tracker.model)
         self._deferrals = 0
+        self._told_at: int | None = None  # The optimizers' steps, when it last heard of a step.
         # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.
         self._unsaved = [each for each in tracker.model.modules() if isinstance(each, KVTable)]
         for table in self._unsaved:
@@ -99,6 +105,12 @@ class DeltaCheckpointing(VersionHook):
     def attach(self, stage: Stage) -> None:
         super().attach(stage)
         self._signal.install()
+
+    def due(self, boundary: Boundary) -> bool:
+        self._told_at, is_due = self._gradients.steps, super().due(boundary)
+        # The next day's run must be able to tell that this data has ended.
+        is_named = self._stage and controller_of(self._stage).position.data_id is not None
+        return is_due or bool(boundary.end_of_epoch and is_named)
 
     def source_failed(self, boundary: Boundary) -> None:
         # Launchers signal the whole process group, which ends a loader's workers.
@@ -126,14 +138,44 @@ class DeltaCheckpointing(VersionHook):
         """
         return self._maybe_write(step)
 
+    def pin(self, name: str, step: int | None = None) -> int:
+        """Names the present step's version, so that nothing deletes it. Returns that step.
+
+        Collective and blocking, on the training thread. It first saves as `save` does, unless the
+        step is stored. A name in use is moved. With no stage, `step` is by default the last that
+        the hook was given, and raises ValueError if training has gone on since.
+        """
+        name, step = pin_name(name), self._checked_step(step)
+        is_told = self._told_at == self._gradients.steps
+        if step is None and not (self._stage or is_told):
+            raise ValueError("With no stage, the hook does not know this step. Pass it as `step`.")
+        step = self._step_for(self._step if step is None else step)
+        with interrupts.deferred():
+            self._wait_for_write(or_warn=True)
+            is_rewound = self._stage and self._rewinds != controller_of(self._stage).rewinds
+            if is_rewound or not (is_told and self._engine.head and self._schedule.is_done(step)):
+                self._save("pin()", step)
+            with self._together("pin()") as coordinator:
+                self._wait_for_write()
+                coordinator.on_leader(partial(self._pin_head, name))
+        return step
+
     def restore(
-        self, batches: Stage | None = None, step: int | None = None, *, fallback: bool = False
+        self,
+        batches: Stage | None = None,
+        step: int | str | None = None,
+        *,
+        fallback: bool = False,
+        strict: bool = True,
     ) -> int | None:
-        """Goes back to the newest version, or to `step`. Returns the step, or None if none exists.
+        """Goes back to the newest version, or to a step or a pin. Returns its step, or None.
 
         Collective and blocking, on the training thread. Without `batches`, the data position is
         left alone. Raises CheckpointError on all ranks, with nothing changed, if the version does
         not fit the model or is damaged. With `fallback`, damage gives the newest whole step.
+
+        With `strict=False`, it takes what fits by name, and logs the rest. A table may then have
+        gained rows. New rows and new parameters stay as they were built.
         """
         if batches is not None and not isinstance(batches, Stage):
             raise TypeError(
@@ -147,7 +189,8 @@ class DeltaCheckpointing(VersionHook):
             coordinator.on_leader(self._engine.finish_cleanup)
             devices.synchronize()
             with ExitStack() as undo:
-                if (restore := self._choose(coordinator, step, fallback, undo)) is None:
+                restore = self._choose(coordinator, step, undo, fallback=fallback, strict=strict)
+                if restore is None:
                     return None
                 # The user's own code goes first: only it can still refuse, and that can be undone.
                 self._engine.cancel_rebase()  # It reads the tables, which a loader may replace.
@@ -173,10 +216,17 @@ class DeltaCheckpointing(VersionHook):
             else:
                 group = coordinator.group
                 rng.derive(restore.state["position"]["rng"], group.size, group.index)
-            self._engine.go_on_from(restore.chain.manifest, restore.chain.plan)
+            chain, unmatched = restore.chain, restore.unmatched
+            self._engine.go_on_from(chain.manifest, chain.plan, is_whole=not unmatched)
+            if unmatched and coordinator.group.is_leader:
+                logger.warning(
+                    "Step %d is restored, but %s.", chain.manifest.step, "; ".join(unmatched)
+                )
             self._forget_first_rows()
             restored, self._overdue = restore.chain.manifest.step, False
-            self._stored(restored if batches else None)
+            is_same = batches and not (unmatched or controller_of(batches).has_moved_on)
+            self._stored(restored if is_same else None)
+            self._step, self._told_at = restored, self._gradients.steps
             self._engine.try_to_take_over(coordinator)
         return restored
 
@@ -230,11 +280,17 @@ class DeltaCheckpointing(VersionHook):
     def _save(self, topic: str, step: int | None, **how: bool) -> bool:
         with interrupts.deferred():
             is_saved = self._write(topic, step, **how)
+            if is_saved:
+                self._told_at = self._gradients.steps
             if self._engine.head:
                 self._forget_first_rows()
             if is_saved and self._deferrals <= _LONGEST_DEFERRAL:
                 self._deferrals = 0
         return is_saved
+
+    def _pin_head(self, name: str) -> None:
+        assert self._engine.head is not None
+        Pins(self._engine.log).put(name, self._engine.head)
 
     def _is_signalled_anywhere(self) -> bool:
         if not self._signal.signals:
@@ -254,11 +310,20 @@ class DeltaCheckpointing(VersionHook):
             self._unsaved.pop()._forget_first_rows()
 
     def _choose(
-        self, coordinator: Coordinator, step: int | None, fallback: bool, undo: ExitStack
+        self,
+        coordinator: Coordinator,
+        step: int | str | None,
+        undo: ExitStack,
+        *,
+        fallback: bool,
+        strict: bool,
     ) -> Restore | None:
         """Finds the version and checks it. `undo` gets what takes back any reshaping."""
         log, group, tracker = SearchedLog(self._engine.log), coordinator.group, self._tracker
         flatten = partial(flat_state, tracker.model, tracker.optimizers, for_serving=False)
+
+        # Under DDP, a table of another size would need another wrapper.
+        rules = Rules(strict=strict, follows_growth=group.size == 1)
 
         def prepare(number: int) -> Restore:
             undo.close()  # That was for a version which is given up.
@@ -269,7 +334,7 @@ class DeltaCheckpointing(VersionHook):
                 faults = ["it is a published model, with no optimizer or position"]
                 refuse_misfit(chain, faults, "Read it with a Subscriber or `load_state_dict`.")
             with chain.distrusted():
-                model = ModelLoad.reshaping(chain, flatten, self._engine.buffers, undo)
+                model = ModelLoad.reshaping(chain, flatten, self._engine.buffers, undo, rules)
                 parts = model, self._extras.objects, self._gradients
                 return Restore(chain, *parts, is_same_size=is_same_size)
 

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from torch.utils import _pytree
 
 from torchdelta import graphs
+from torchdelta.checkpoint.matching import matched, matches
 from torchdelta.devices import is_on_device
 from torchdelta.errors import describe
 from torchdelta.optimizer_steps import parameters_of
-from torchdelta.snapshot.loading import name_faults
-from torchdelta.snapshot.state import FlatState
+from torchdelta.snapshot.loading import ModelLoad, name_faults, some_names
 from torchdelta.storage.tensors import Spec, is_dense, laid_out_as
 from torchdelta.tables.optimizers import (
     apart_from_wrappers,
@@ -44,8 +44,9 @@ class OptimizerLoad:
         state: Mapping[str, Any],
         moments: Mapping[str, torch.Tensor],
         names: Iterable[str],
-        live: FlatState,
+        model: ModelLoad,
     ) -> None:
+        live, self._model, self.unmatched = model.flat, model, list[str]()
         self._state, self._live, self._stored = state, live, state["optimizers"]
         self.faults = list(_structure_faults(self._stored, live.state["optimizers"]))
         self.is_same_layout = not self.faults
@@ -82,6 +83,22 @@ class OptimizerLoad:
         """Deals with the parts of the state that only TorchRec has."""
         if self._state["rules"] or self._state["wrappers"]:
             self.faults.append("it has the state of TorchRec's optimizers, and the model has none")
+        else:
+            self._match_by_name()
+
+    def _match_by_name(self) -> None:
+        """If the restore is not strict."""
+        left_out, live = self._model.left_out, self._live.state["optimizers"]
+        if left_out is None or (self.faults and any(map(is_partitioned, self._live.optimizers))):
+            return
+        found = matches(self._stored, live, left_out)
+        for number, (now, sources) in enumerate(zip(live, found, strict=True)):
+            if new := {name for name in now["names"] if name not in sources} - left_out:
+                self.unmatched.append(f"optimizer {number} starts afresh for {some_names(new)}")
+        if self.faults and not (self.unmatched or self._model.unmatched):
+            self.unmatched = self.faults
+        pairs, self.faults = zip(live, found, strict=True), []
+        self._stored = [matched(self._stored, *pair, self._model.grown) for pair in pairs]
 
 
 def _structure_faults(stored: list[Any], live: list[Any]) -> Iterator[str]:

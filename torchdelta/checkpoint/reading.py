@@ -18,6 +18,7 @@ from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.finite import way_back
 from torchdelta.storage.log import SearchedLog, VersionLog, first_usable
 from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.pins import Pins
 from torchdelta.storage.tensors import Spec, blank
 
 logger = logging.getLogger("torchdelta")
@@ -28,11 +29,11 @@ _KINDS = (Damaged, Misfit, CheckpointError)
 
 
 def load_state_dict(
-    path: PathLike, step: int | None = None, *, storage_options: StorageOptions = None
+    path: PathLike, step: int | str | None = None, *, storage_options: StorageOptions = None
 ) -> dict[str, Any]:
-    """The model's plain state dict at `step`, or the newest, on the CPU, with rank 0's buffers.
+    """The model's plain state dict at a step or a pin, or the newest, with rank 0's buffers.
 
-    Local: it needs no process group. It reads published versions too. A KV table's rows come as
+    Local, and on the CPU. It reads published versions too. A KV table's rows come as
     its `ids` and `records`. Raises CheckpointError if there is no such step or it is damaged.
     """
     stored = open_version(
@@ -45,7 +46,9 @@ def load_state_dict(
     return state
 
 
-def open_version(log: VersionLog, step: int | None, read: Callable[[VersionLog, int], T]) -> T:
+def open_version(
+    log: VersionLog, step: int | str | None, read: Callable[[VersionLog, int], T]
+) -> T:
     """What `read` makes of the number of the newest version, or of the newest at `step`."""
     step, log = optional_step(step), SearchedLog(log)
     alone = Coordinator(Group(), "a reader")
@@ -56,14 +59,14 @@ def open_version(log: VersionLog, step: int | None, read: Callable[[VersionLog, 
     return opened
 
 
-def open_manifest(log: VersionLog, step: int | None) -> Manifest:
+def open_manifest(log: VersionLog, step: int | str | None) -> Manifest:
     return open_version(log, step, lambda searched, number: searched.manifest(number))
 
 
 def choose(
     coordinator: Coordinator,
     log: VersionLog,
-    step: int | None,
+    step: int | str | None,
     prepare: Callable[[int], T],
     *,
     fallback: bool | None,
@@ -98,13 +101,16 @@ def choose(
     return found[0]
 
 
-def _candidates(log: VersionLog, step: int | None) -> Iterator[tuple[int, int | None]]:
+def _candidates(log: VersionLog, wanted: int | str | None) -> Iterator[tuple[int, int | None]]:
     """The number and step of the version asked for, and then of those to fall back on."""
-    others = []
-    found = step is None
-    if found and (lost := log.lost_newest()):
+    others, pins, pinned = [], Pins(log), None
+    if isinstance(wanted, str):
+        pinned = pins.version_of(wanted, pins.get(wanted))
+        yield pinned.number, (wanted := pinned.step)
+    step, found = wanted, wanted is None or pinned is not None
+    if step is None and (lost := log.lost_newest()):
         yield lost, None
-    for number in log.newest_first():
+    for number in (n for n in log.newest_first() if not pinned or n < pinned.number):
         try:
             its_step = log.manifest(number).step
         except Unusable as error:

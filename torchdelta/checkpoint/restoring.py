@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 import torch
 
 from torchdelta.checkpoint.gradients import Gradients
+from torchdelta.checkpoint.matching import matches
 from torchdelta.checkpoint.optimizers import OptimizerLoad
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.position import Position
-from torchdelta.snapshot.loading import ModelLoad, refuse_misfit
+from torchdelta.snapshot.loading import ModelLoad, placeholders, refuse_misfit
 from torchdelta.snapshot.state import OPTIMIZER, FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.manifest import is_of_model
@@ -28,7 +29,8 @@ _GRADIENTS = ("gradients", "gradient_places")
 class Restore:
     """Building it checks the version against the live objects, and changes none of them.
 
-    `gradients` has this rank's pending ones, for the layout that it has now.
+    `gradients` has this rank's pending ones, for the layout that it has now. `unmatched` says what
+    a restore that is not strict leaves as it was built.
     """
 
     def __init__(
@@ -43,13 +45,15 @@ class Restore:
         self._model, live = model, model.flat
         self.chain, self.is_same_size = chain, is_same_size
         namesakes = {n.partition("/")[2]: e for n, e in live.entries.items() if not is_of_model(n)}
+        unused = placeholders(chain)
+        is_used = _used_moments(chain, model, unused)
         self._moments = {
-            name: _moment(name, spec, live, namesakes)
+            name: _moment(name, spec, model, namesakes)
             for name, spec in chain.specs.items()
-            if name.startswith(OPTIMIZER)
+            if name.startswith(OPTIMIZER) and is_used(name)
         }
         targets = self._model.entries | self._moments
-        handles = {name: entry.handle for name, entry in targets.items()}
+        handles = unused | {name: entry.handle for name, entry in targets.items()}
         self.state = chain.state(handles, *_PARTS, *_GRADIENTS)
         others = self._keep_own_partition(live, handles)
         rng.check(Position.from_state(self.state["position"])[1])
@@ -57,18 +61,23 @@ class Restore:
             self.state["hidden"] = None  # It is of a rank that had other rows.
         support = torchrec_support("restoring")
         load = support.PlannedLoad if support else OptimizerLoad
-        self._optimizers: OptimizerLoad = load(self.state, handles, chain.specs, live)
+        self._optimizers: OptimizerLoad = load(self.state, handles, chain.specs, model)
         cure = "Give the tracker the optimizers that it had, or read with `load_state_dict`."
         refuse_misfit(chain, self._optimizers.faults, cure)
         stored = self.state["extra"].keys()
         missing = [f"it has no extra[{name!r}]" for name in extras if name not in stored]
-        refuse_misfit(chain, missing, "Leave that out of `extra`.")
+        cure = "Leave that out of `extra`, or pass `strict=False`."
+        refuse_misfit(chain, missing if model.left_out is None else [], cure)
+        self.unmatched = [*model.unmatched, *self._optimizers.unmatched, *missing]
         self.gradients, size = self.state["gradients"], chain.manifest.world_size
-        if not (is_same_size and self._optimizers.is_same_layout):
+        if model.unmatched or not (is_same_size and self._optimizers.is_same_layout):
             ranks = (chain.state(handles, *_GRADIENTS, rank=rank) for rank in range(size))
             is_pending = any(map(torch.is_tensor, self.gradients))
             self.gradients = gradients.moved(ranks, size) if is_pending else None
         shards = {name: entry.shards for name, entry in targets.items()} | dict.fromkeys(others, ())
+        read = targets.keys() | (chain.manifest.keyed & live.entries.keys())
+        if model.left_out is not None:
+            shards |= {n: () for n in chain.specs.keys() - read if not n.startswith("plan/")}
         keyed = {name: entry.records for name, entry in live.entries.items() if entry.records}
         chain.check(shards, {name: table.share for name, table in keyed.items() if table.share})
 
@@ -90,7 +99,8 @@ class Restore:
             if not is_partitioned(optimizer):
                 continue
             state = stored["saved"]["state"]
-            for rank in () if self.is_same_size else range(1, self.chain.manifest.world_size):
+            is_same = self.is_same_size and not self._model.grown
+            for rank in () if is_same else range(self.chain.manifest.world_size):
                 theirs = self.chain.state(handles, "optimizers", rank=rank)["optimizers"]
                 state |= theirs[number]["saved"]["state"]
             own = set(map(id, parameters_of(local_optimizer(optimizer))))
@@ -103,12 +113,35 @@ class Restore:
         return others
 
 
+def _used_moments(
+    chain: Chain, model: ModelLoad, unused: dict[str, torch.Tensor]
+) -> Callable[[str], bool]:
+    """Says of an optimizer's stored tensor, by its name, whether a live optimizer takes it."""
+    if (left_out := model.left_out) is None:
+        return bool
+    stored = chain.state(unused, "optimizers", "rules")
+    found = matches(stored["optimizers"], model.flat.state["optimizers"], left_out)
+    taken = {f"{OPTIMIZER}{number}/{key}" for each in found for key, number in each.items()}
+    is_planned = bool(stored["rules"] or getattr(model.flat, "planned", None))
+
+    def is_used(name: str) -> bool:
+        folder = name.rpartition("/")[0]
+        is_loaded = is_planned and folder.partition("/")[2] not in left_out
+        return is_loaded or name in taken or folder in taken
+
+    return is_used
+
+
 def _moment(
-    name: str, spec: Spec, live: FlatState, namesakes: dict[str, TensorEntry]
+    name: str, spec: Spec, model: ModelLoad, namesakes: dict[str, TensorEntry]
 ) -> TensorEntry:
     """Where an optimizer's tensor goes: in place if it exists, so that no second copy is made."""
-    own_name = name.partition("/")[2]
-    entry = live.entries.get(name) or namesakes.get(own_name)
-    if entry and entry.spec == spec:
-        return entry
-    return live.moment_like(own_name.rpartition("/")[0], spec)
+    key = (own_name := name.partition("/")[2]).rpartition("/")[0]
+    then, now = model.grown.get(key, (None, 0))
+    wanted = Spec(spec.dtype, (now, *spec.shape[1:])) if spec.shape[:1] == (then,) else spec
+    entry = model.flat.entries.get(name) or namesakes.get(own_name)
+    if not (entry and entry.spec == wanted):
+        entry = model.flat.moment_like(key, wanted)
+        for shard in () if wanted == spec else entry.shards:
+            shard.tensor.zero_()
+    return entry if wanted == spec else entry.first_rows(spec)

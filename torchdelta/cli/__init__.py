@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from torchdelta.cli import compact, demo, diff, export, gc, inspect, ls, plans, verify
+from torchdelta.cli import compact, demo, diff, export, gc, inspect, ls, pin, plans, unpin, verify
 from torchdelta.errors import TorchDeltaError
 
 _COMMANDS = {
     command.__name__.rpartition(".")[2]: command
-    for command in (demo, ls, inspect, verify, diff, export, compact, gc, plans)
+    for command in (demo, ls, inspect, verify, diff, export, pin, unpin, compact, gc, plans)
 }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchdelta.checkpoint.reading import open_version
-from torchdelta.cli.options import add_log_arguments, open_log, whole
+from torchdelta.cli.options import add_log_arguments, open_log, step_or_pin, whole
 from torchdelta.cli.terminal import print_json, print_table, progress_bars
 from torchdelta.snapshot.stored import StoredModel
 from torchdelta.storage.blocks import blocks_of, read_block, row_blocks
@@ -26,8 +26,8 @@ Block = tuple[torch.Tensor, torch.Tensor]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_log_arguments(parser)
-    parser.add_argument("first", metavar="STEP", type=whole)
-    parser.add_argument("second", metavar="OTHER_STEP", type=whole)
+    parser.add_argument("first", metavar="STEP", type=step_or_pin)
+    parser.add_argument("second", metavar="OTHER_STEP", type=step_or_pin)
     parser.add_argument(
         "--top",
         metavar="N",

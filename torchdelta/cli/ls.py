@@ -6,6 +6,7 @@ import argparse
 import time
 from typing import Any
 
+from torchdelta.checkpoint.versions import names_by_version
 from torchdelta.cli.options import add_log_arguments, open_log
 from torchdelta.cli.terminal import age, print_json, print_table, size
 from torchdelta.storage.finite import way_back
@@ -17,7 +18,11 @@ add_arguments = add_log_arguments
 def run(options: argparse.Namespace) -> int:
     log = open_log(options)
     manifests = list(log.manifests())
-    versions = list(map(summary, manifests))
+    pins = names_by_version(log)
+    versions: list[dict[str, Any]] = [
+        summary(each) | {"pins": pins.get(each.key, ()), "milestone": each.milestone}
+        for each in manifests
+    ]
     if options.json:
         print_json(versions)
         return 0
@@ -26,6 +31,10 @@ def run(options: argparse.Namespace) -> int:
         [v["number"], v["step"], v["kind"], v["rows"], size(v["nbytes"]), age(v["age_seconds"])]
         for v in versions
     ]
+    kept = [", ".join([*v["pins"], *["(milestone)"] * v["milestone"]]) for v in versions]
+    if any(kept):
+        columns += "|pins"
+        rows = [[*row, why] for row, why in zip(rows, kept, strict=True)]
     worst = max(manifests, key=lambda manifest: len(manifest.non_finite or ()), default=None)
     if worst and worst.non_finite:
         good = way_back(log, worst)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchdelta.arguments import pin_name
 from torchdelta.errors import CheckpointError
 from torchdelta.storage.log import VersionLog
 
@@ -16,6 +17,17 @@ def whole(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
     return int(text)
+
+
+def step_or_pin(text: str) -> int | str:
+    return int(text) if text.isdecimal() else name_of_pin(text)
+
+
+def name_of_pin(text: str) -> str:
+    try:
+        return pin_name(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from error
 
 
 def positive(text: str) -> int:
@@ -33,7 +45,9 @@ def local_path(text: str) -> Path:
 def add_log_arguments(parser: argparse.ArgumentParser, *, step: bool = False) -> None:
     parser.add_argument("path", metavar="PATH", help="a directory of versions, or its URL")
     if step:
-        parser.add_argument("--step", type=whole, help="the step (default: the newest version)")
+        parser.add_argument(
+            "--step", type=step_or_pin, help="a step or a pin (default: the newest version)"
+        )
     add_storage_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -173,7 +174,8 @@ class KVTable(KeyedTable):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy names the same database, which it can open once this table is closed.
-        live = ("_lock", "_cache", "_first_rows", "_finalizer", "_scaler", "_outer_pass")
+        live = ["_lock", "_cache", "_first_rows", "_finalizer", "_scaler", "_outer_pass"]
+        live += ["_move_hooks"]
         return {key: value for key, value in super().__getstate__().items() if key not in live}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -198,6 +200,7 @@ class KVTable(KeyedTable):
         self._first_rows: FirstRows | None = None
         self._finalizer: weakref.finalize | None = None
         self._scaler = None
+        self._move_hooks: OrderedDict[int, Callable[[Ints, Floats], None]] = OrderedDict()
         self._outer_pass: weakref.ref[BackwardPass] | None = None
         self._closed = self._knows_scaler = self._is_in_run = self._fits_world_size = False
 
@@ -316,6 +319,8 @@ class KVTable(KeyedTable):
         if len(new):
             with self._locked():
                 self._open().put(ids[new], records[new])
+            for hook in list(self._move_hooks.values()):
+                hook(ids[new], np.full(len(new), np.inf, np.float32))
         return self._embeddings(records)
 
     def _leaf(self) -> torch.Tensor:
@@ -339,8 +344,11 @@ class KVTable(KeyedTable):
         with self._locked(), np.errstate(all="ignore"):
             records, _ = self._records(ids)
             rows, state = np.split(records, [self.embedding_dim], axis=1)
+            earlier = rows.copy() if self._move_hooks else rows
             OPTIMIZERS[self.optimizer].update(rows, state, gradient.numpy(), self.lr)
             self._open().put(ids, records)
+            for hook in list(self._move_hooks.values()):
+                hook(ids, np.linalg.norm(rows - earlier, axis=1))
             if not self._is_in_run:  # What is trained without checkpoints must never be taken back.
                 self._forget_first_rows()
 

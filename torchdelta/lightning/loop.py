@@ -42,6 +42,7 @@ class Saving(ABC):
     """What the callbacks of one `fit` ask of the loop. `build` sets the last two."""
 
     restarts_epoch: bool
+    is_strict: bool
     will_resume: bool
     hooks: Sequence[VersionHook]
     checkpoints: DeltaCheckpointing | None
@@ -53,6 +54,10 @@ class Saving(ABC):
 
     @abstractmethod
     def build(self, loader: Any, state: TrainerState) -> Stage: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Learns that the `fit` has run to its end."""
 
 
 class StagedFitLoop(_FitLoop):
@@ -87,8 +92,7 @@ class StagedFitLoop(_FitLoop):
 
     @property
     def done(self) -> bool:
-        # A run that stopped inside an epoch has yet to end that.
-        return not (self.stage and self.is_reentering) and super().done
+        return bool(self.stage and controller_of(self.stage).is_data_finished) or super().done
 
     def run(self) -> None:
         if not self.saving.is_active:
@@ -115,13 +119,19 @@ class StagedFitLoop(_FitLoop):
         if not self.saving.is_active:
             return
         source = self._data_fetcher.source
+        self.state.begin()
         self.stage = self._closing.enter_context(self.saving.build(source.given, self.state))
-        controller_of(self.stage).use(source)
+        controller = controller_of(self.stage)
+        controller.use(source)
         checkpoints, loaded_at = self.saving.checkpoints, self.state.loaded_at
-        self.is_reentering = bool(checkpoints and checkpoints.restore(self.stage) is not None)
+        step = checkpoints and checkpoints.restore(self.stage, strict=self.saving.is_strict)
+        self.is_reentering = step is not None
         for hook in self.saving.hooks:
             count_steps(hook, lambda: self.trainer.global_step)
-        if self.is_reentering:
+        if controller.has_moved_on:
+            self.state.loaded_at = loaded_at
+            self._move_on(self.stage)
+        elif self.is_reentering and not controller.is_data_finished:
             self._go_back(self.stage, is_reloaded=self.state.loaded_at[0] != loaded_at[0])
 
     def on_advance_start(self) -> None:
@@ -151,6 +161,7 @@ class StagedFitLoop(_FitLoop):
     def on_run_end(self) -> None:
         if self.stage:
             self._closing.close()
+            self.saving.finish()
         super().on_run_end()
 
     def teardown(self) -> None:
@@ -179,8 +190,21 @@ class StagedFitLoop(_FitLoop):
             for _ in controller.begin(self._data_fetcher.source.given):
                 raise AssertionError("an epoch that had ended gave a batch")
             self.is_reentering = False
+        elif self.done:  # It stopped inside an epoch, whose last hooks would find no batches now.
+            self.epoch_progress.increment_processed()
+            self.epoch_progress.increment_completed()
         elif self.saving.restarts_epoch:
             stage.restart_epoch()
+
+    def _move_on(self, stage: Stage) -> None:
+        """Begins the first epoch of new data."""
+        self.is_reentering = False
+        if self.saving.restarts_epoch or self.trainer.should_stop:
+            stage.restart_epoch()
+        self.epoch_progress.reset_on_run()
+        self.trainer.should_stop = False
+        self.state.end_epoch()
+        self.state.forget_epoch_totals()
 
     def _load_data_as_at(self, epoch: int, then: rng.RngState) -> None:
         counts = vars(self.epoch_progress.current)
@@ -203,7 +227,7 @@ class StagedFitLoop(_FitLoop):
         rng.apply(saved["epoch_rng"])
         super().on_advance_start()
         if self.saving.checkpoints and self._has_own_epoch_start():
-            self.saving.checkpoints.restore()
+            self.saving.checkpoints.restore(strict=self.saving.is_strict)
         state.load_state_dict(saved)
         rng.apply(resumed)
         if phase is Phase.BEFORE:

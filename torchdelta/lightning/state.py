@@ -12,14 +12,17 @@ from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loops import _Loop
 from lightning.pytorch.loops.progress import _BaseProgress
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from torchdelta.pipeline import rng
 from torchdelta.snapshot.modules import live_state_dict
+from torchdelta.storage.tensors import is_dense
+from torchdelta.tables.optimizers import is_partitioned
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-_MODULES_OWN = "torchdelta: the module's state dict"
+_MODULES_OWN = "torchdelta: the module's own "
 
 
 class TrainerState:
@@ -38,7 +41,12 @@ class TrainerState:
         self.loaded_at: tuple[int, rng.RngState] = 0, rng.capture()
         self.is_moved = self.has_validated = self.has_data_state = False
         self._saved_layout: list[float] = []
+        self._trainable_at_start: dict[str, bool] = {}
         self._totals: dict[str, Any] = {}  # Restored, for keys that are yet to be logged again.
+
+    def begin(self) -> None:
+        """Learns that the hooks which start a `fit` have run."""
+        self._trainable_at_start = self._trainable()
 
     def end_epoch(self) -> None:
         self.epoch_rng, self.is_moved, self._totals = None, False, {}
@@ -68,6 +76,7 @@ class TrainerState:
             "callbacks": {c.state_key: own for c in trainer.callbacks if (own := c.state_dict())},
             "data": data.state_dict() if data else {},
             "added": self._added_by_hooks(),
+            "requires_grad": dict(self._trainable().items() - self._trainable_at_start.items()),
             "reported": [dict(getattr(trainer._logger_connector, name)) for name in _METRICS],
             "totals": totals | self._totals,
             "metrics": {name: _state_of(each) for name, each in self._metrics().items()},
@@ -90,6 +99,8 @@ class TrainerState:
             config.scheduler.load_state_dict(own)
         if state["precision"]:
             trainer.precision_plugin.load_state_dict(state["precision"])
+        for name, parameter in trainer.lightning_module.named_parameters():
+            parameter.requires_grad_(state["requires_grad"].get(name, parameter.requires_grad))
         self._give_to_hooks(state["added"])
         for callback in trainer.callbacks:
             if own := state["callbacks"].get(callback.state_key):
@@ -111,6 +122,10 @@ class TrainerState:
     def _layout(self) -> list[float]:
         return [self._trainer.world_size, self._trainer.fit_loop.max_batches]
 
+    def _trainable(self) -> dict[str, bool]:
+        parameters = self._trainer.lightning_module.named_parameters()
+        return {name: each.requires_grad for name, each in parameters}
+
     def _metrics(self) -> dict[str, Metric]:
         modules = self._trainer.lightning_module.named_modules()
         return {name: module for name, module in modules if isinstance(module, Metric)}
@@ -129,37 +144,47 @@ class TrainerState:
 
     def _checkpoint(self) -> dict[str, Any]:
         """What Lightning's own would have, for hooks that look."""
-        trainer = self._trainer
+        trainer, module = self._trainer, self._trainer.lightning_module
+        optimizers = (each for each in trainer.optimizers if not is_partitioned(each))
         return {
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
             "pytorch-lightning_version": __version__,
-            "state_dict": live_state_dict(trainer.lightning_module),
-            "optimizer_states": [],
-            "lr_schedulers": [],
-            "callbacks": {},
+            "state_dict": live_state_dict(module),
+            "loops": {"fit_loop": trainer.fit_loop.state_dict()},
+            "optimizer_states": [each.state_dict() for each in optimizers],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "callbacks": {c.state_key: own for c in trainer.callbacks if (own := c.state_dict())},
+            module.CHECKPOINT_HYPER_PARAMS_KEY: dict(module.hparams),
+            module.CHECKPOINT_HYPER_PARAMS_NAME: getattr(module, "_hparams_name", None),
         }
 
     def _added_by_hooks(self) -> dict[str, Any]:
+        """The module's own tensors are only named, since the checkpoint has them in deltas."""
         if not (hooks := self._hooks("on_save_checkpoint")):
             return {}
         checkpoint = dict(given := self._checkpoint())
+        names = {_view(each): _MODULES_OWN + key for key, each in given["state_dict"].items()}
         for hook in hooks:
             hook(checkpoint)
-        return {
-            key: _MODULES_OWN if value is given["state_dict"] else value
-            for key, value in checkpoint.items()
-            if value is not given.get(key, given)
-        }
+        added = {key: each for key, each in checkpoint.items() if each is not given.get(key, given)}
+        return tree_map_only(torch.Tensor, lambda each: names.get(_view(each), each), added)
 
     def _give_to_hooks(self, added: Mapping[str, Any]) -> None:
         if hooks := self._hooks("on_load_checkpoint"):
             checkpoint = self._checkpoint()
-            own = checkpoint["state_dict"]
-            for key, value in added.items():
-                checkpoint[key] = own if isinstance(value, str) and value == _MODULES_OWN else value
+            own = {_MODULES_OWN + key: each for key, each in checkpoint["state_dict"].items()}
+            checkpoint |= tree_map_only(str, lambda text: own.get(text, text), added)
             for hook in hooks:
                 hook(checkpoint)
+
+
+def _view(value: Any) -> object:
+    """The same for each `detach()` of a tensor."""
+    if not (torch.is_tensor(value) and is_dense(value)):
+        return id(value)
+    place = value.storage_offset(), value.shape, value.stride()
+    return value.untyped_storage(), value.dtype, place
 
 
 def _loops(loop: _Loop) -> Iterator[_Loop]:

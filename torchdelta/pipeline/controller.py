@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from torchdelta import interrupts
 from torchdelta.coordination.coordinator import Coordinator
-from torchdelta.errors import Preempted, TorchDeltaError
+from torchdelta.errors import PositionError, Preempted, TorchDeltaError
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.callers import refuse_trainers_that_pull_ahead
 from torchdelta.pipeline.hooks import BEFORE_HOOKS, Boundary, Hook, HookProgress, HookRunner
@@ -74,11 +74,16 @@ class Controller:
         *,
         prefetch: int | None,
         auto_boundary: bool,
+        data_id: str | None,
     ) -> None:
         self.runtime = StageRuntime(coordinator, prefetch, tracker.prefetch if tracker else None)
         self.runner = HookRunner(hooks, self.runtime)
         self.tracker, self.auto_boundary = tracker, auto_boundary
-        self.position, self.rewinds = Position(), 0
+        self.position, self.rewinds = Position(data_id=data_id), 0
+        self.has_moved_on = False  # Whether the last load began new data.
+        self._data_id, self._loaded_step = data_id, -1
+        self._unfinished: dict[str, Any] | None = None  # A loaded state that it may not leave.
+        self._later: dict[str, Any] | None = None  # One that has finished this stage's data.
         self._source, self.is_last_batch = Source.of(source), False
         self._untrained: deque[Position] = deque()
         self._pass_origin = self.position
@@ -87,7 +92,7 @@ class Controller:
         self._training_threads = {threading.get_ident(), threading.main_thread().ident}
         self._interrupted = False  # An error left the loop, and the next loop goes on from there.
         self._boundary_owed = False  # Whether hooks may be due before the next batch.
-        self._is_resuming = False
+        self._is_resuming = self._has_handed_over = False
         self._resumed: rng.RngState | None = None
         self._rng_before_fetch: rng.RngState | None = None
         weakref.finalize(self, self.runtime.stop)
@@ -98,6 +103,10 @@ class Controller:
     @property
     def in_loop(self) -> bool:
         return self._loop is not None and not self.runtime.queue.is_shut_down
+
+    @property
+    def is_data_finished(self) -> bool:
+        return self._later is not None
 
     @property
     def upcoming_pass(self) -> int:
@@ -204,6 +213,8 @@ class Controller:
                 self._interrupted, self._rng_before_fetch = False, None
 
     def state_dict(self) -> dict[str, Any]:
+        if kept := self._later or self._unfinished:
+            return copy.deepcopy(kept)
         position, state = self.position, self._rng_before_fetch
         if self._resumed and position.phase is not Phase.BEFORE:
             state = self._resumed
@@ -230,6 +241,16 @@ class Controller:
                 )
                 rng.derive(resumed, group.size, None if has_drawn else group.index)
                 resumed, position = rng.capture(self._source.generators), position.resized()
+            self._later = self._unfinished = None
+            self._loaded_step, name = position.step, self._data_id
+            self.has_moved_on = name not in (None, position.data_id, *position.finished)
+            if name is not None and name != position.data_id:
+                if name in position.finished:
+                    self._later = copy.deepcopy(dict(state))
+                elif position.is_inside_epoch:
+                    self._unfinished = copy.deepcopy(dict(state))
+                position = position.moved_on(name)._replace(epoch=position.finished.get(name, 0))
+                resumed, progress = {**resumed, "generators": {}}, HookProgress(None)
             self._source.load(position, resumed)
             self._resumed = resumed
             self._move_to(position)
@@ -240,6 +261,7 @@ class Controller:
         with interrupts.deferred():
             self._rewind()
             self._source.restart_epoch()
+            self._unfinished = None
             if self._resumed and self.position.phase is Phase.WITHIN:
                 rng.apply(self._resumed, self._source.generators)
             self._move_to(self.position.epoch_restarted())
@@ -269,11 +291,27 @@ class Controller:
             yield
 
     def shutdown(self, error: BaseException | None = None) -> None:
-        # The notice goes first: closing a hook may wait for ranks that wait for this one.
-        self.runtime.stop(None if isinstance(error, Preempted) else error)
-        self.runner.close(quietly=error is not None)
+        is_trainer = threading.get_ident() == self._loop_thread and not self.runner.running
+        try:
+            if is_trainer and self.runtime.is_live and not (error or sys.exc_info()[1]):
+                self.runner.finish()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            # The notice goes first: closing a hook may wait for ranks that wait for this one.
+            self.runtime.stop(None if isinstance(error, Preempted) else error)
+            self.runner.close(quietly=error is not None)
 
     def warn_if_unused(self) -> None:
+        if self.position.step == self._loaded_step and not self._has_handed_over:
+            name = self.position.data_id
+            logger.warning(
+                "Step %d was restored, and no batch was left to train%s. For new data, give %s.",
+                self.position.step,
+                "" if name is None else f" of `data_id={name!r}`",
+                "its name as `data_id`" if name is None else "another `data_id`",
+            )
         if self.runner.hooks and not self.position.passes and not self.rewinds:
             logger.warning(
                 "The stage counted no step, so its hooks never ran. Loop over the stage and not "
@@ -318,7 +356,15 @@ class Controller:
 
     def _next(self, batches: EpochIterator) -> tuple[bool, Any]:
         self.runtime.refuse_own_pause()
-        has_ended = False
+        if self._unfinished:
+            then = self._unfinished.get("data_id")
+            raise PositionError(
+                f"the checkpoint is inside an epoch of `data_id={then!r}`, and this run has "
+                f"{self._data_id!r}. Finish that data first or, to drop the rest of it, call "
+                "`restart_epoch()` after restoring."
+            )
+        if has_ended := self.is_data_finished:
+            self._move_to(self.position.next_epoch())
         while not has_ended:
             if self._boundary_owed:  # Asked again each time, since a hook may restore.
                 self._finish_boundary()
@@ -335,7 +381,7 @@ class Controller:
             interrupts.check()  # The last moment at which the batch does not count as trained.
             self.runtime.take()
             self._hand_over(Phase.WITHIN, step=self._front.step + 1, source_state=fetched.state)
-            self._interrupted = False
+            self._interrupted, self._has_handed_over = False, True
             return False, batch
         self._loop, self._interrupted = None, False
         self._source.pass_ended()

@@ -61,6 +61,9 @@ class Hook(ABC):
     def close(self) -> None:  # noqa: B027
         """Called once, when the stage shuts down."""
 
+    def _finish(self) -> None:  # noqa: B027
+        """Comes before that if training ended well, while the ranks are still connected."""
+
 
 class _Adapted(Hook):
     """A plain callable, or an object that has some of a hook's methods."""
@@ -150,6 +153,10 @@ class HookRunner:
         with self._running(boundary), interrupts.allowed():
             for hook in self.hooks.values():
                 hook.source_failed(boundary)
+
+    def finish(self) -> None:
+        for hook in () if self._closed else self.hooks.values():
+            hook._finish()
 
     def close(self, *, quietly: bool) -> None:
         """Closes every hook, once, and then raises the first error unless told to log it."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator, Iterator, Mapping
 from enum import Enum
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torchdelta.errors import PositionError
@@ -85,7 +87,10 @@ Opening = Generator[Progress, None, Iterator[Fetched]]
 
 
 class Position(NamedTuple):
-    """`passes` counts those begun, finished or not. `seed` is for sources that we seed."""
+    """`passes` counts those begun, finished or not. `seed` is for sources that we seed.
+
+    All but `step` are of the data named `data_id`. `finished` has each earlier name's epochs.
+    """
 
     step: int = 0
     epoch: int = 0
@@ -93,6 +98,21 @@ class Position(NamedTuple):
     phase: Phase = Phase.BEFORE
     source_state: SourceState | None = None
     seed: int | None = None
+    data_id: str | None = None
+    finished: Mapping[str, int] = MappingProxyType({})
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        """Whether batches may be left of the present one."""
+        state = self.source_state
+        is_at_end = state and (state.is_last or state.offset >= (state.length or math.inf))
+        return self.phase is Phase.WITHIN and not is_at_end
+
+    def moved_on(self, data_id: str) -> Position:
+        """The start of other data."""
+        epochs = self.epoch + (self.phase is not Phase.BEFORE)
+        done = {} if self.data_id is None else {self.data_id: epochs}
+        return Position(self.step, data_id=data_id, finished={**self.finished, **done})
 
     def next_epoch(self) -> Position:
         return self._replace(epoch=self.epoch + 1, phase=Phase.BEFORE)
@@ -122,6 +142,8 @@ class Position(NamedTuple):
             "phase": self.phase.value,
             "bookmark": self.source_state and self.source_state._asdict(),
             "seed": self.seed,
+            "data_id": self.data_id,
+            "finished": dict(self.finished),
             "world_size": world_size,
             "rng": rng,
         }
@@ -138,7 +160,8 @@ class Position(NamedTuple):
             counts = state["step"], state["epoch"], state["passes"]
             if not all(type(n) is int and n >= 0 for n in (*counts, state["world_size"])):
                 raise ValueError("a count is not a whole number")
-            position = cls(*counts, Phase(state["phase"]), source, state["seed"])
+            names = state.get("data_id"), dict(state.get("finished", {}))
+            position = cls(*counts, Phase(state["phase"]), source, state["seed"], *names)
             return position, state["rng"], state["world_size"]
         except (TypeError, ValueError, LookupError) as error:
             raise ValueError(f"This is not a `FullSync.state_dict()`: {error!r}.") from error

@@ -95,7 +95,7 @@ def _set_globals(state: RngState, of_torch: torch.Generator, python: Any, numpy:
 
 
 @contextmanager
-def preserved(generators: Generators) -> Iterator[None]:
+def preserved(generators: Generators | None = None) -> Iterator[None]:
     state = capture(generators)
     try:
         yield

@@ -11,7 +11,13 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from torchdelta import interrupts
-from torchdelta.arguments import optional_group, timeout_seconds, whole_number
+from torchdelta.arguments import (
+    DataId,
+    optional_data_id,
+    optional_group,
+    timeout_seconds,
+    whole_number,
+)
 from torchdelta.coordination.coordinator import DEFAULT_TIMEOUT, Coordinator
 from torchdelta.errors import TorchDeltaError
 from torchdelta.pipeline.controller import Controller
@@ -50,12 +56,14 @@ class Stage:
         group: dist.ProcessGroup | None = None,
         pause_timeout: float | timedelta = DEFAULT_TIMEOUT,
         auto_boundary: bool = True,
+        data_id: DataId = None,
     ) -> None:
         if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
             raise TypeError(f"`source` must be iterable, like a DataLoader, not {source!r}.")
         if tracker is not None and not isinstance(tracker, ModelDeltaTracker):
             raise TypeError(f"`tracker` must be a ModelDeltaTracker, not {type(tracker).__name__}.")
         prefetch = None if prefetch is None else whole_number("prefetch", prefetch, low=0)
+        data_id = optional_data_id(data_id)
         timeout = timeout_seconds("timeout", timeout)
         pause_timeout = timeout_seconds("pause_timeout", pause_timeout)
         coordinator = Coordinator(
@@ -66,7 +74,13 @@ class Stage:
         named = named_hooks(hooks)
         self.source = source
         self._controller = Controller(
-            source, coordinator, tracker, named, prefetch=prefetch, auto_boundary=auto_boundary
+            source,
+            coordinator,
+            tracker,
+            named,
+            prefetch=prefetch,
+            auto_boundary=auto_boundary,
+            data_id=data_id,
         )
         for hook in named.values():
             hook.attach(self)
@@ -78,7 +92,7 @@ class Stage:
 
     @property
     def epoch(self) -> int:
-        """The epochs that have run to their end."""
+        """The epochs of this data that have run to their end."""
         return self._controller.position.epoch
 
     def step_done(self) -> None:
@@ -181,6 +195,8 @@ class FullSync(Stage, IterDataPipe[Any]):
         group: The ranks that take part; by default all.
         pause_timeout: The seconds for which pauses and hooks may hold up one step.
         auto_boundary: False for a trainer that pulls batches ahead and calls `step_done()`.
+        data_id: Names this run's data, such as a date. A restore under a new name starts epoch 0
+            of it, and one under a name that was finished trains nothing.
     """
 
     def __iter__(self) -> Iterator[Any]:

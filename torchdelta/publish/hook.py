@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+import sys
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -9,13 +12,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchdelta import interrupts
+from torchdelta.arguments import magnitude
 from torchdelta.checkpoint.base import VersionHook
+from torchdelta.pipeline import rng
 from torchdelta.pipeline.hooks import Boundary
 from torchdelta.snapshot.local_plan import PUBLICATION
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.tensors import dtype_name
 from torchdelta.tracking.base import ModelDeltaTracker
+
+logger = logging.getLogger("torchdelta")
 
 
 class DeltaPublish(VersionHook):
@@ -34,6 +42,10 @@ class DeltaPublish(VersionHook):
         timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
         memory_budget: The bytes that this rank may take for copies, to write them behind training.
             By default, its share of half the free memory.
+        gate: Called on all ranks with the Boundary, before each version. If any returns False,
+            nothing is published, and the rows stay dirty.
+        budget: The share of each table's rows that a delta may have, those that moved most. The
+            others wait. Closing the publisher sends them all, and so is collective.
     """
 
     catches_up = True
@@ -50,12 +62,19 @@ class DeltaPublish(VersionHook):
         group: dist.ProcessGroup | None = None,
         timeout: float | timedelta | None = None,
         memory_budget: int | None = None,
+        gate: Callable[[Boundary], bool] | None = None,
+        budget: float | None = None,
     ) -> None:
+        if gate is not None and not callable(gate):
+            raise TypeError(f"`gate` must be a function of a Boundary, not {gate!r}.")
+        if budget is not None and not 0 < magnitude("budget", budget) <= 1:
+            raise ValueError(f"`budget` must be a share above 0 and up to 1, not {budget!r}.")
+        self._gate, self._is_shut = gate, False
         codec: Any = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
         if codec not in (None, *CODECS):
             raise ValueError(f"`dtype` must be None or one of {list(CODECS)}, not {dtype!r}.")
         super().__init__(
-            *(path, tracker, replace(PUBLICATION, codec=codec)),
+            *(path, tracker, replace(PUBLICATION, codec=codec, share=budget)),
             every=every,
             keep=keep,
             storage_options=storage_options,
@@ -64,14 +83,14 @@ class DeltaPublish(VersionHook):
             memory_budget=memory_budget,
         )
 
-    def publish(self, step: int | None = None) -> None:
-        """Publishes now, and writes behind training.
+    def publish(self, step: int | None = None) -> bool:
+        """Publishes now, and writes behind training. Returns False if the gate said no.
 
         Collective, from the training thread; from another, it waits for the step to end. With no
         stage, `step` names the version, and is by default one more than the last.
         Raises CheckpointError on all ranks if the write before it failed.
         """
-        self._write("publishing", self._checked_step(step))
+        return self._publish(self._checked_step(step))
 
     def maybe_publish(self, step: int) -> bool:
         """Does what a stage's boundary would, for a loop that has none. Returns whether it did.
@@ -81,5 +100,57 @@ class DeltaPublish(VersionHook):
         """
         return self._maybe_write(step)
 
+    def close(self) -> None:
+        try:
+            if not (self._stage or sys.exc_info()[1]):
+                self._finish()
+        finally:
+            super().close()
+
     def _at_boundary(self, boundary: Boundary) -> bool:
-        return self._write("publishing", boundary.step)
+        return self._publish(boundary.step, boundary)
+
+    def _finish(self) -> None:
+        quota = self._engine.quota
+        if quota is None or self._closed:
+            return
+        with (
+            interrupts.deferred(),
+            self._together("the last version", confirm=False) as coordinator,
+        ):
+            self._wait_for_write()
+            step = self._step_for(self._step)
+            is_behind = quota.has_waiting_rows or not self._schedule.is_done(step)
+            is_needed = coordinator.exchange(bool(self._engine.head) and is_behind, any)
+        if is_needed and not (self._is_shut and self._schedule.is_done(step)):
+            quota.is_lifted = True
+            try:
+                self._publish(step, asks=not self._schedule.is_done(step))
+                self.wait()
+            finally:
+                quota.is_lifted = False
+
+    def _write_now(self, step: int) -> None:
+        self._publish(step)
+
+    def _publish(self, step: int | None, at: Boundary | None = None, *, asks: bool = True) -> bool:
+        if not (self._gate and asks):
+            return self._write("publishing", step)
+        with interrupts.deferred(), self._together("the gate", confirm=False) as coordinator:
+            if step is None and not self._stage:
+                self._wait_for_write()
+            step, epoch = self._step_for(step), self._stage.epoch if self._stage else 0
+            # It may run again after a resume, so training must not see what it draws.
+            with rng.preserved(), interrupts.allowed():
+                verdict = self._gate(replace(at or Boundary(step, epoch), step=step))
+            if verdict is None:
+                raise TypeError("`gate` returned None. Have it return True to publish, or False.")
+            is_open = coordinator.exchange(bool(verdict), all)
+        if not (is_open or self._is_shut):
+            logger.warning("The gate has stopped step %d. Replicas keep their last version.", step)
+        self._is_shut = not is_open
+        if is_open:
+            return self._write("publishing", step)
+        self._step, self._overdue = step, False
+        self._stored(step)
+        return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -18,14 +18,15 @@ from torchdelta import devices, graphs, interrupts
 from torchdelta.arguments import is_number, timeout_seconds
 from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.rwlock import RWLock
-from torchdelta.snapshot.loading import ModelLoad
+from torchdelta.snapshot.loading import ModelLoad, Rules, stored_shapes
 from torchdelta.snapshot.modules import BuiltBuffers
-from torchdelta.snapshot.state import flat_state
+from torchdelta.snapshot.state import FlatState, flat_state
 from torchdelta.storage.buffers import StagingBuffer
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.log import SearchedLog, VersionLog, first_usable
-from torchdelta.storage.manifest import Manifest, is_of_model
+from torchdelta.storage.manifest import Manifest, Rollback, is_of_model
+from torchdelta.storage.pins import SERVING, Pin, Pins
 
 logger = logging.getLogger("torchdelta")
 
@@ -39,12 +40,27 @@ _CLOSE_SECONDS = _FIRST_VERSION_SECONDS = 60.0
 class Subscriber:
     """Keeps `model` equal to the newest version under `path`, which need not exist yet.
 
-    It needs no process group, and any thread may use it. `error` says why the newest version is
-    not the one served, and is otherwise None. As a context manager it closes at the end.
+    While a version is pinned as "serving", it serves that one. A table that has grown is resized
+    in place. It needs no process group, and any thread may use it. As a context manager it closes
+    at the end.
+
+    Args:
+        path: A directory or an fsspec URL.
+        model: It must have the trainer's names, shapes and types.
+        storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
+        strict: With False, the model may be a part of the trainer's, under the same names.
+
+    Attributes:
+        error: Why the version that is due is not the one served, or None.
     """
 
     def __init__(
-        self, path: PathLike, model: nn.Module, *, storage_options: StorageOptions = None
+        self,
+        path: PathLike,
+        model: nn.Module,
+        *,
+        storage_options: StorageOptions = None,
+        strict: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
@@ -52,7 +68,8 @@ class Subscriber:
         self._log, self._model = VersionLog(path, storage_options, _RETRY_SECONDS), model
         self._served: Manifest | None = None
         self._seen: tuple[int, object] | None = None  # The served manifest's number and stamp.
-        self._is_torn = False
+        self._pin: tuple[object, Pin | None] = None, None  # With its stamp.
+        self._strict, self._is_torn, self._told = strict, False, set[str]()
         self._buffer, self._buffers = StagingBuffer(), BuiltBuffers(model)
         self._lock, self._polling, self._closed = RWLock(), threading.Lock(), threading.Event()
         self._follower: threading.Thread | None = None
@@ -70,7 +87,11 @@ class Subscriber:
         It asks the store, so it also shows a replica that has stopped polling. Raises
         CheckpointError if the store cannot be reached.
         """
-        served, newest = self._served, self._log.newest()
+        served, pin = self._served, self._serving_pin()
+        if pin:
+            is_served = served is not None and served.key == pin.key
+            return 0.0 if is_served else max(time.time() - Pins(self._log).made(SERVING), 1e-3)
+        newest = self._log.newest()
         if newest is None or self._is_current(newest):
             return 0.0
         for number in self._unserved(served, newest):
@@ -207,6 +228,11 @@ class Subscriber:
 
     def _catch_up(self) -> None:
         """Serves the newest version, or else the newest good one and then raises."""
+        if pin := self._serving_pin():
+            if not (self._served and self._served.key == pin.key):
+                log = SearchedLog(self._log)
+                self._apply(log, Pins(log).version_of(SERVING, pin).number, pin)
+            return
         newest = self._log.newest()
         if newest is None and self._served:
             raise CheckpointError(f"{self._log} has no versions any more. Check the store.")
@@ -217,6 +243,12 @@ class Subscriber:
         if damage and (served is None or served < newest):
             raise damage
 
+    def _serving_pin(self) -> Pin | None:
+        pins, (seen, pin) = Pins(self._log), self._pin
+        if (stamp := pins.stamp(SERVING)) != seen:
+            self._pin = stamp, (pin := pins.get(SERVING))
+        return pin
+
     def _candidates(self, log: VersionLog, newest: int) -> Iterator[int]:
         yield newest
         for number in log.newest_first():  # Retention may have raced us, so this looks afresh.
@@ -224,13 +256,16 @@ class Subscriber:
                 return
             yield number
 
-    def _apply(self, log: VersionLog, number: int) -> int:
+    def _apply(self, log: VersionLog, number: int, pin: Pin | None = None) -> int:
         seen, manifest = (number, log.stamp(number)), log.manifest(number)
         if not (self._served and self._served.key == manifest.key):
-            chain = self._read(log, manifest)
             flatten, load = partial(flat_state, self._model, None, for_serving=True), None
+            wanted = is_of_model if self._strict else _needed_by(flatten(), log, manifest)
+            chain = self._read(log, manifest, wanted, pin.rollback if pin else None)
+            # A larger model that has served nothing yet is more likely another one.
+            rules = Rules(self._strict, may_grow=True, may_shrink=bool(pin or self._seen))
             with chain.distrusted(), suppress(Misfit):
-                load = ModelLoad(chain, flatten())
+                load = ModelLoad(chain, flatten(), strict=self._strict)
             if chain.plan.is_short_cut:
                 chain.decode_ahead(self._buffer, _DECODED_AHEAD_BYTES)
             # Tensors made in inference mode can be written only in it, and it is set by thread.
@@ -238,7 +273,7 @@ class Subscriber:
             is_frozen = any(each.is_inference() for each in parameters)
             with torch.inference_mode(is_frozen), self._writing():
                 with ExitStack() as undo, chain.distrusted():
-                    load = load or ModelLoad.reshaping(chain, flatten, self._buffers, undo)
+                    load = load or ModelLoad.reshaping(chain, flatten, self._buffers, undo, rules)
                     load.try_out(undo)
                     undo.pop_all()
                 try:
@@ -247,6 +282,10 @@ class Subscriber:
                     self._served, self._is_torn = None, True
                     raise
                 self._served, self._is_torn = manifest, False
+            for news in (each for each in load.unmatched if each not in self._told):
+                self._told.add(news)
+                level = logging.INFO if news.startswith("the model lacks") else logging.WARNING
+                logger.log(level, "Step %d is served, but %s.", manifest.step, news)
         self._seen = seen
         return number
 
@@ -269,8 +308,24 @@ class Subscriber:
                         graphs.NO_CAPTURE.release()
             time.sleep(_LOCAL_INTERVAL)
 
-    def _read(self, log: VersionLog, manifest: Manifest) -> Chain:
-        if self._served:
+    def _read(
+        self,
+        log: VersionLog,
+        manifest: Manifest,
+        wanted: Callable[[str], bool],
+        rollback: Rollback | None,
+    ) -> Chain:
+        if served := self._served:
+            rollback = rollback if rollback and served.id in rollback.versions else None
             with suppress(Unusable):  # A base may lead round the damage.
-                return Chain(log, manifest, wanted=is_of_model, since=self._served.key)
-        return Chain(log, manifest, wanted=is_of_model)
+                return Chain(log, manifest, wanted=wanted, since=served.key, rollback=rollback)
+        return Chain(log, manifest, wanted=wanted)
+
+
+def _needed_by(model: FlatState, log: VersionLog, manifest: Manifest) -> Callable[[str], bool]:
+    """A tied tensor may be stored under a name that this part of the model lacks."""
+    state = Chain(log, manifest, wanted=lambda _: False, checked=False)
+    with state.distrusted():
+        names = stored_shapes(state)[1]
+    keyed = {name for name, entry in model.entries.items() if entry.records}
+    return (keyed | {names[key] for key in model.state["model"] if key in names}).__contains__

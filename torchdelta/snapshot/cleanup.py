@@ -10,7 +10,7 @@ from torchdelta import interrupts
 from torchdelta.config import CONFIG
 from torchdelta.errors import describe
 from torchdelta.storage.finite import way_back
-from torchdelta.storage.log import COMPACT, VersionLog, has_label
+from torchdelta.storage.log import COMPACT, ROLLBACK, VersionLog, has_label
 from torchdelta.storage.manifest import MODEL, Manifest
 from torchdelta.storage.retention import Retention
 
@@ -71,14 +71,15 @@ class Cleanup:
             if others and not manifest.parent:  # A first copy is older than its version's id.
                 root = self._log.manifest(number)
                 others -= {file.path for file in self._log.files(root, root.base_parts or ())}
-            self._log.remove(number, [path for path in others if not has_label(path, COMPACT)])
+            is_kept = {p for p in others if has_label(p, COMPACT) or has_label(p, ROLLBACK)}
+            self._log.remove(number, list(others - is_kept))
             self._watch_divergence(manifest)
         if self._keep is not None:
             head, copying = commits[-1]
             garbage = self._retention.find(self._keep, head=head.number, copying=copying)
             if garbage.files:
                 self._log.check_token(self._token)  # Another may have gone back to one of them.
-            self._retention.delete(garbage)
+            self._retention.delete(garbage)  # If a pin came first, the next pass allows for it.
 
     def _watch_divergence(self, manifest: Manifest) -> None:
         """Warns when parameters turn NaN, but not again while that only spreads."""

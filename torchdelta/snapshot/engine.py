@@ -27,6 +27,7 @@ from torchdelta.snapshot.local_plan import LocalPlanner, Policy
 from torchdelta.snapshot.modules import BuiltBuffers, Modules
 from torchdelta.snapshot.partition import SavePlan, WriteItem
 from torchdelta.snapshot.planner import DONE, FAILED, Growth, RankReport, VersionPlan, plan_version
+from torchdelta.snapshot.quota import RowQuota
 from torchdelta.snapshot.rebase import Rebase, from_keyed_tables, from_log, from_tables
 from torchdelta.snapshot.replicas import refuse_misplaced_tables
 from torchdelta.snapshot.staging import Staged, stage
@@ -81,10 +82,14 @@ class SnapshotEngine:
         self._tracker, self._policy, self._keep = tracker, policy, keep
         self._run = self._token = secrets.token_hex(8)
         self._consumer = f"{HOOK_CONSUMERS}{policy.purpose}/{self._run}"
-        self._planner, self._cache = LocalPlanner(log, policy), EntryCache(tracker.model)
+        self.quota = None if policy.share is None else RowQuota(policy.share)
+        self._planner = LocalPlanner(log, policy, self.quota)
+        self._cache = EntryCache(tracker.model)
         self._budget, self._watchlist = Budget(memory_budget), Watchlist()
         self._writer = Writer(log, self._token, keep, only_finite=policy.for_serving)
         self._growth, self._timeout = Growth(), 0.0
+        self._last_step = 0
+        self._highest_step: int | None = None
         self._next_number: int | None = None  # Known once the log is ours.
         self._may_be_taken = self._has_restored = False
         self._in_flight: _Version | None = None
@@ -174,6 +179,8 @@ class SnapshotEngine:
             raise self._not_written(version.write)
         (outcome, error), write, growth = result, version.write, version.growth
         self._needs_base, self._in_flight = True, None
+        if not error or outcome.may_exist:
+            self._highest_step = max(write.step, self._highest_step or 0)
         if error:
             self._tracker.abort(version.capture.delta)
             self.head = None if outcome.is_orphan else self.head
@@ -186,6 +193,7 @@ class SnapshotEngine:
                 self._lead = None if version.first_copy else growth.patches
             self.head = replace(write.manifest, non_finite=frozenset(outcome.non_finite))
             self._growth, self._next_number = growth, write.manifest.number + 1
+            self._last_step = write.step
         self._needs_base = version.needs_base_next
         if error and not outcome.is_abandoned:
             raise error
@@ -204,15 +212,16 @@ class SnapshotEngine:
             self._begin_first_base(group())
         self.costs.end(cost)
 
-    def go_on_from(self, manifest: Manifest, plan: ReadPlan) -> None:
-        """Makes a version that was just restored the next one's parent."""
+    def go_on_from(self, manifest: Manifest, plan: ReadPlan, *, is_whole: bool) -> None:
+        """Makes a version that was just restored the next one's parent, if all of it was."""
         self.cancel_rebase()
         self._tracker.restored()  # First, or a look at the tables would take the restore for edits.
         self.rejoin_tracker()
         self._tracker.clear(self._consumer)
-        self.head, self._growth, self._needs_base = manifest, growth_of(plan), False
+        self.head, self._growth, self._needs_base = manifest, growth_of(plan), not is_whole
+        self._last_step = manifest.step
         self._run, self._next_number, self._has_restored = manifest.run, None, True
-        self._planner = LocalPlanner(self.log, self._policy)
+        self._planner = LocalPlanner(self.log, self._policy, self.quota)
 
     def try_to_take_over(self, coordinator: Coordinator) -> None:
         """Fences any other writer off now, and not only at the first save. Collective."""
@@ -351,6 +360,8 @@ class SnapshotEngine:
         if not plan.has_head:
             version.head = self.head = None
         share, version.growth = share if plan.growth.depth else share.as_base(), plan.growth
+        if self.quota:
+            self.quota.settle(plan.id, share)
         write.manifest = manifest = self._manifest(version, plan, share)
         # A chain that cannot be read gives no base, so the next version is one by itself.
         is_from_log = bool(self._rebase and self._rebase.is_from_log)
@@ -384,6 +395,7 @@ class SnapshotEngine:
 
     def _manifest(self, version: _Version, plan: VersionPlan, share: SavePlan) -> Manifest:
         assert self._next_number is not None
+        every = self._policy.keep_every
         return Manifest(
             format=FORMAT,
             purpose=self._policy.purpose,
@@ -394,6 +406,8 @@ class SnapshotEngine:
             step=version.write.step,
             world_size=version.group.size,
             created=version.created,
+            milestone=bool(every and version.write.step // every > self._last_step // every),
+            highest_step=self._highest_step,
             tensors={
                 name: self._policy.metadata_of(entry, whole=name in share.whole)
                 for name, entry in share.entries.items()
@@ -450,17 +464,18 @@ class SnapshotEngine:
         if plan.action != "prepare":
             return False
         self.head = self.head if plan.has_head else None
-        self._next_number, has_head, joined = coordinator.on_leader(self._take_over)
+        found = coordinator.on_leader(self._take_over)
+        self._next_number, has_head, joined, self._highest_step = found
         self.head, self._may_be_taken = self.head if has_head else None, False
         if joined:
             self.head, self._growth = msgspec.json.decode(joined, type=tuple[Manifest, Growth])
             self._planner.inherited = self.head.id
         return True
 
-    def _take_over(self) -> tuple[int, bool, bytes | None]:
+    def _take_over(self) -> tuple[int, bool, bytes | None, int | None]:
         if (number := self._next_number) is None:
             how = self.log, self._token, self._policy, self.head
             return take_over(*how, has_restored=self._has_restored)
         while self.log.has(number):
             number += 1
-        return number, True, None
+        return number, True, None, self._highest_step

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -27,42 +27,94 @@ from torchdelta.snapshot.modules import (
 from torchdelta.snapshot.state import FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.layouts import COMPRESSED
-from torchdelta.storage.manifest import MODEL, is_of_model
-from torchdelta.storage.tensors import Shard, blank, is_dense
+from torchdelta.storage.manifest import MODEL
+from torchdelta.storage.tensors import Shard, blank, is_dense, padded
 from torchdelta.tables.base import SlotTable
 from torchdelta.tables.registry import plain_name
+from torchdelta.tables.torch_nn import is_torch_table
 from torchdelta.writes import can_copy_on_write
 
 
-class ModelLoad:
-    """Loads a version into the live model. Building it checks the fit, and changes nothing."""
+class Rules(NamedTuple):
+    """How far a model may differ from a version.
 
-    def __init__(self, chain: Chain, flat: FlatState) -> None:
+    Attributes:
+        strict: Whether both must have the same names, and the same rows.
+        follows_growth: Resize a table that grew during the version's run.
+        may_grow: Resize one whenever the version has more rows, as a replica does.
+        may_shrink: Or fewer.
+    """
+
+    strict: bool = True
+    follows_growth: bool = False
+    may_grow: bool = False
+    may_shrink: bool = False
+
+
+class ModelLoad:
+    """Loads a version into the live model. Building it checks the fit, and changes nothing.
+
+    Attributes:
+        entries: Where the stored tensors go, by name. A grown one has only its stored rows.
+        grown: For each key that has gained rows, how many it had and has.
+        left_out: The keys that only one side has, or that do not fit. None if it is strict.
+        unmatched: What a user should be told of those.
+    """
+
+    def __init__(self, chain: Chain, flat: FlatState, *, strict: bool = True) -> None:
         self.flat, self._chain = flat, chain
         self._modules, live = Modules(flat.model), flat.state["model"]
         self._users_loaders = set(self._modules.users_loaders())
-        entries, stored = _entries_by_key(flat), _stored_shapes(chain)
-        self._sinks = {name: e.records for name, e in flat.entries.items() if e.records}
+        entries, (stored, names) = _entries_by_key(flat), stored_shapes(chain)
+        sinks = {name: e.records for name, e in flat.entries.items() if e.records}
+        misshapen = _tensor_faults(stored["model"], live, entries)
+        misnamed = [
+            *name_faults("the model", stored["model"], live),
+            *name_faults("the model", chain.manifest.keyed, sinks),
+        ]
+        self._sinks = {name: sink for name, sink in sinks.items() if name in chain.manifest.keyed}
+        self.grown: dict[str, tuple[int, int]] = {}
+        self.left_out = None if strict else stored["model"].keys() ^ live.keys()
+        self.unmatched, misnamed = ([], misnamed) if strict else (misnamed, [])
+        if not strict and stored["model"].keys().isdisjoint(live) and not self._sinks:
+            misnamed = ["no name is the same in both", *self.unmatched]
+        if not (strict or flat.for_serving):
+            self._allow_for(misshapen, stored["model"], entries)
         faults = [
             *_table_faults(stored["tables"], flat),
-            *name_faults("the model", stored["model"], live),
-            *_tensor_faults(stored["model"], live, entries).values(),
+            *misnamed,
+            *misshapen.values(),
             *self._tie_faults(live),
-            *name_faults("the model", chain.manifest.keyed, self._sinks),
         ]
-        refuse_misfit(chain, faults, "Build the model as it was when that step was written.")
-        names = set(filter(is_of_model, chain.specs)) - chain.manifest.keyed
-        self.entries = {name: entries[name.removeprefix(MODEL)] for name in names}
-        handles = {name: entry.handle for name, entry in self.entries.items()}
-        self._state = chain.state(handles, "model")["model"]
+        has_grown = any(_rows(stored["model"][key], live[key]) for key in misshapen)
+        cure = "Build the model as it was when that step was written."
+        if strict and (misnamed or has_grown):
+            cure += " To take only what fits, pass `strict=False`."
+        refuse_misfit(chain, faults, cure)
+        taken = [key for key in live if key in names and key not in (self.left_out or ())]
+        self._keys = {names[key]: key for key in reversed(taken)}
+        self._keys |= {names[key]: key for key in taken if names[key] == MODEL + key}
+        self.entries = {
+            name: entries[key].first_rows(chain.specs[name]) if key in self.grown else entries[key]
+            for name, key in self._keys.items()
+        }
+        handles = placeholders(chain) | {name: entry.handle for name, entry in self.entries.items()}
+        state = chain.state(handles, "model")["model"]
+        self._state = {key: state[key] for key in state if key not in (self.left_out or ())}
+        for key in self.grown.keys() - names.keys():
+            self._state[key] = padded(state[key], live[key])
         # Those of them that differed between the ranks are in each rank's own state.
-        self._copies = [
-            (entries[key], self._state[key]) for key in flat.direct if MODEL + key not in names
-        ]
+        own = (key for key in flat.direct & self._state.keys() if key not in self._keys.values())
+        self._copies = [(entries[key], self._state[key]) for key in own]
 
     @classmethod
     def reshaping(
-        cls, chain: Chain, flatten: Callable[[], FlatState], built: BuiltBuffers, undo: ExitStack
+        cls,
+        chain: Chain,
+        flatten: Callable[[], FlatState],
+        built: BuiltBuffers,
+        undo: ExitStack,
+        rules: Rules,
     ) -> ModelLoad:
         """The same, after any tensors whose size the model does not know yet are given theirs.
 
@@ -70,8 +122,9 @@ class ModelLoad:
         """
         live = flatten()
         with suppress(Misfit):
-            return cls(chain, live)
-        stored, state, modules = _stored_shapes(chain), live.state["model"], Modules(live.model)
+            exact = cls(chain, live)
+            return exact if rules.strict else cls(chain, live, strict=False)
+        (stored, _), state, modules = stored_shapes(chain), live.state["model"], Modules(live.model)
         unlike = stored["model"].keys() ^ state.keys()
         unlike |= _tensor_faults(stored["model"], state, _entries_by_key(live)).keys()
         values = {key: stored["model"].get(key) for key in sorted(unlike - live.direct)}
@@ -81,8 +134,29 @@ class ModelLoad:
             earlier = {key: state[key] for key in extra.keys() & state.keys()}
             undo.callback(load, _copy_but(set(), earlier))
         resized = {*(stored["resized"] or ()), *built.resized()}
-        reshape(modules, values, resized, lambda sized: load({**extra, **sized}), undo)
-        return cls(chain, flatten())
+        rows = _rows_to_follow(values, state, modules, resized, rules)
+        reshape(modules, values, resized, rows, lambda sized: load({**extra, **sized}), undo)
+        return cls(chain, flatten(), strict=rules.strict)
+
+    def _allow_for(
+        self,
+        misshapen: dict[str, str],
+        stored: Mapping[str, Any],
+        entries: Mapping[str, TensorEntry],
+    ) -> None:
+        """Takes out of `misshapen` what has grown, and what can be left as it was built."""
+        assert self.left_out is not None
+        for key, entry in ((key, entries.get(key)) for key in list(misshapen)):
+            rows = entry and _rows(stored[key], blank(entry.spec, "meta"))
+            if entry and any(shard.tensor.is_meta for shard in entry.shards):
+                continue
+            if rows and rows[0] < rows[1]:
+                self.grown[key] = rows
+                self.unmatched.append(f"{key} has {rows[1] - rows[0]:,} new rows")
+                del misshapen[key]
+            elif entry and not entry.tables:
+                self.left_out.add(key)
+                self.unmatched.append(misshapen.pop(key))
 
     def try_out(self, undo: ExitStack) -> None:
         """Lets the modules' own loading code refuse now, while `undo` can still put all back."""
@@ -126,9 +200,9 @@ class ModelLoad:
         """
         load = partial(_load_state_dict, self._modules, self.flat)
         copies, lazy = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
-        for key, own in self._under_users_loaders():
+        for key, own, has_rows in self._under_users_loaders():
             filled = self._state[key]
-            is_table = self.entries[MODEL + key].tables and own.is_set_to(filled)
+            is_table = has_rows and own.is_set_to(filled)
             if is_table and own.is_cpu and can_copy_on_write(own):
                 lazy[key] = lazy_clone(own.data)
             elif own.untyped_storage() is filled.untyped_storage():  # A loader may have moved it.
@@ -153,13 +227,13 @@ class ModelLoad:
             del lazy[key]
             drop_write_flag(self._state[key])
 
-    def _under_users_loaders(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in self.entries if self._users_loaders else ():
-            module, own_name = self._modules.owner(key := name.removeprefix(MODEL))
+    def _under_users_loaders(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
+        for name, key in self._keys.items() if self._users_loaders else ():
+            module, own_name = self._modules.owner(key)
             own = getattr(module, own_name, None)
             is_exposed = not self._users_loaders.isdisjoint(self._modules.loaders(key))
             if is_exposed and isinstance(own, nn.Parameter) and key not in self.flat.direct:
-                yield key, own
+                yield key, own, bool(self.entries[name].tables)
 
     def _tie_faults(self, live: Mapping[str, Any]) -> Iterator[str]:
         tied_to: dict[int, str] = {}
@@ -216,9 +290,45 @@ def _copied(value: Any) -> Any:
     return value if nn.parameter.is_lazy(value) else value.detach().clone()
 
 
-def _stored_shapes(chain: Chain) -> dict[str, Any]:
-    shapes = {name: blank(spec, "meta") for name, spec in chain.specs.items()}
-    return chain.state(shapes, "model", "tables", "resized")
+def placeholders(chain: Chain) -> dict[str, torch.Tensor]:
+    return {name: blank(spec, "meta") for name, spec in chain.manifest.specs.items()}
+
+
+def stored_shapes(chain: Chain) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its state with meta tensors for the common ones, and their names by the model's keys."""
+    shapes = placeholders(chain)
+    names = {id(shape): name for name, shape in shapes.items()}
+    stored = chain.state(shapes, "model", "tables", "resized")
+    return stored, {key: names[id(v)] for key, v in stored["model"].items() if id(v) in names}
+
+
+def _rows(stored: Any, live: Any) -> tuple[int, int] | None:
+    """How many each has, if they differ in nothing else."""
+    specs = [spec_of(each) if torch.is_tensor(each) else None for each in (stored, live)]
+    then, now = specs
+    if not (then and now and then.shape and now.shape and stored.layout is torch.strided):
+        return None
+    is_alike = (then.dtype, then.shape[1:]) == (now.dtype, now.shape[1:])
+    return (then.shape[0], now.shape[0]) if is_alike else None
+
+
+def _rows_to_follow(
+    stored: Mapping[str, Any],
+    live: Mapping[str, Any],
+    modules: Modules,
+    resized: set[str],
+    rules: Rules,
+) -> set[str]:
+    """The tables to resize, and the other tensors that have a row for each of theirs."""
+    changed = {key: rows for key in stored if (rows := _rows(stored[key], live.get(key)))}
+    followed = set()
+    for key, (then, now) in changed.items():
+        may_grow = rules.may_grow or (rules.follows_growth and key in resized)
+        module, _ = modules.owner(key)
+        is_table = module is not None and is_torch_table(module)
+        if is_table and (may_grow if then > now else rules.may_shrink):
+            followed.add((then, now))
+    return {key for key, rows in changed.items() if rows in followed}
 
 
 def _entries_by_key(flat: FlatState) -> dict[str, TensorEntry]:
@@ -266,9 +376,9 @@ def _table_faults(stored: Mapping[str, Any], live: FlatState) -> Iterator[str]:
 def name_faults(owner: str, stored: Iterable[str], live: Iterable[str]) -> Iterable[str]:
     stored, live = set(stored), set(live)
     if stored - live:
-        yield f"{owner} lacks {_some(stored - live)}"
+        yield f"{owner} lacks {some_names(stored - live)}"
     if live - stored:
-        yield f"the version lacks {_some(live - stored)}"
+        yield f"the version lacks {some_names(live - stored)}"
 
 
 def refuse_misfit(chain: Chain, faults: list[str], cure: str) -> None:
@@ -280,6 +390,6 @@ def refuse_misfit(chain: Chain, faults: list[str], cure: str) -> None:
         )
 
 
-def _some(names: set[str]) -> str:
+def some_names(names: set[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(sorted(names)[:5]) + more

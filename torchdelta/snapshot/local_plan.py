@@ -14,6 +14,7 @@ from torchdelta.snapshot.capture import Capture
 from torchdelta.snapshot.comparing import Comparison
 from torchdelta.snapshot.partition import SavePlan
 from torchdelta.snapshot.planner import RankReport
+from torchdelta.snapshot.quota import RowQuota
 from torchdelta.snapshot.replicas import Replicas, Rows, rows_by_tensor
 from torchdelta.snapshot.state import TensorEntry
 from torchdelta.storage.chain import Chain
@@ -35,12 +36,16 @@ class Policy:
         joins_log: Build on versions that this run has not restored, in place of refusing them. Rows
             that have no hashes yet are then compared with the log's.
         codec: How the tables' rows are stored, if not as they are.
+        share: The most of each table's rows that a delta may have.
+        keep_every: The first version at or after each multiple of so many steps is a milestone.
     """
 
     purpose: str
     for_serving: bool = False
     joins_log: bool = False
     codec: str | None = None
+    share: float | None = None
+    keep_every: int | None = None
 
     def codec_of(self, entry: TensorEntry) -> str | None:
         return self.codec if self.codec and entry.tables and can_encode(entry.spec) else None
@@ -63,10 +68,11 @@ class LocalPlanner:
         outdates_copy: Whether the last call has made a copy for a new base unfit for use.
     """
 
-    def __init__(self, log: VersionLog, policy: Policy) -> None:
+    def __init__(self, log: VersionLog, policy: Policy, quota: RowQuota | None) -> None:
         self.inherited: str | None = None
         self.outdates_copy = False
-        self._log, self._policy = log, policy
+        self._log, self._policy, self._quota = log, policy, quota
+        self._limited: set[str] = set()  # The dirty sets that the quota has cut.
         self._replicas = Replicas(leader_only=policy.for_serving)
         self._comparison = Comparison(policy.codec_of)
         self._dirty: Rows = {}
@@ -82,14 +88,18 @@ class LocalPlanner:
     ) -> tuple[SavePlan, RankReport]:
         """As things are if all ranks have the same replicas and dirty rows. It talks to none."""
         unequal, self.outdates_copy = len(self._replicas.unequal), False
-        entries = self._replicas.common(live, group)
+        entries, reads = self._replicas.common(live, group), self._head_reads
         try:
             self._dirty = self._find_dirty(live, entries, head)
         except CheckpointError as error:
             logger.warning("%s Publishing starts again from a base.", error)
             self._dirty, head = {}, None
         self.outdates_copy |= len(self._replicas.unequal) > unequal
-        busy = self._comparison.mostly_changed()
+        if self._quota:
+            # What a restart or a restore has left behind must not linger on replicas.
+            is_lifted = not _is_version(head) or self._head_reads > reads
+            self._limited = self._quota.limit(self._dirty, entries, head, is_lifted=is_lifted)
+        busy = self._comparison.mostly_changed() - self._limited
         if group.size == 1:
             self._dirty = {name: ids for name, ids in self._dirty.items() if name not in busy}
         share, report = self._share(group, live, entries, head)
@@ -105,6 +115,7 @@ class LocalPlanner:
     ) -> tuple[SavePlan, RankReport]:
         """The same where they have not, by a few more exchanges. Collective."""
         unequal, busy = len(self._replicas.unequal), self._comparison.mostly_changed(peers)
+        busy -= self._limited
         dirty = {name: ids for name, ids in self._dirty.items() if name not in busy}
         self._dirty = self._replicas.unite(peers, live, dirty)
         self._replicas.find_unequal(peers, live, self._rows_to_agree_on(live, head))
@@ -151,7 +162,7 @@ class LocalPlanner:
         return share, RankReport(
             has_head=head is not None,
             sizes=share.sizes,
-            keeps_hashes=bool(compared) or self._head_reads > 1,
+            from_log=bool(compared or self._quota) or self._head_reads > 1,
             rules=live.rules,
         )
 

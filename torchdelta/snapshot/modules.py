@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torchdelta.errors import CheckpointError
 from torchdelta.storage.tensors import Spec, blank, is_dense
 from torchdelta.tables.registry import plain_name
+from torchdelta.tables.torch_nn import is_torch_table
 
 EXTRA_STATE = "_extra_state"
 _TABLE_LIBRARIES = ("torchdelta", "torchrec", "fbgemm_gpu")  # Their adapters know how they load.
@@ -77,9 +78,9 @@ class Modules:
 
 
 class BuiltBuffers:
-    """The shapes that a model's buffers had at first, which a model that is built anew has again.
+    """The shapes that a model's buffers and tables had at first, as one that is built anew has.
 
-    So a buffer that training has resized can be told from one of another model.
+    So one that training has resized can be told from one of another model.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -95,9 +96,14 @@ class BuiltBuffers:
         return {
             plain_name(self._model, f"{prefix}.{name}".lstrip(".")): spec_of(buffer)
             for prefix, module in self._model.named_modules(remove_duplicate=False)
-            for name, buffer in module._buffers.items()
+            for name, buffer in _resizable(module).items()
             if buffer is not None and name not in module._non_persistent_buffers_set
         }
+
+
+def _resizable(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    weight = {"weight": module._parameters["weight"]} if is_torch_table(module) else {}
+    return {**module._buffers, **weight}
 
 
 def spec_of(tensor: torch.Tensor) -> Spec | None:
@@ -110,6 +116,7 @@ def reshape(
     modules: Modules,
     unlike: Mapping[str, Any],
     resized: set[str],
+    by_rows: set[str],
     load: Callable[[Mapping[str, Any]], None],
     undo: ExitStack,
 ) -> None:
@@ -119,6 +126,7 @@ def reshape(
         unlike: The stored value for each key that does not fit, or None if there is none. A
             parameter's is a meta tensor, and its values are left for later.
         resized: The keys of the buffers that training has resized.
+        by_rows: Those of the tensors that are to get the stored number of rows.
         load: Calls `load_state_dict` with the live state, and those values in place of its own.
         undo: Gets what puts the model back as it was.
     """
@@ -128,12 +136,22 @@ def reshape(
     for key, stored in unlike.items():
         module, name = modules.owner(key)  # type: ignore[assignment]
         live: Any = getattr(module, name, None)
+        if key in by_rows and isinstance(live, nn.Parameter):
+            undo.callback(_become, live, type(live), live.data)
+            live.grad, live.data = None, live.data.new_empty(stored.shape)
+            if is_torch_table(module):
+                module.num_embeddings = len(stored)  # type: ignore[assignment]
+            continue
         if torch.is_tensor(stored) and not is_lazy(stored) and stored.is_meta:
             stored = blank(Spec.of(stored))
         if is_lazy(live) and torch.is_tensor(stored) and not is_lazy(stored):
             undo.callback(_become, live, type(live), live.data)
             live.materialize(stored.shape, dtype=stored.dtype)
-        elif key in resized and module is not None and not isinstance(live, nn.Parameter):
+        elif (
+            (key in resized or key in by_rows)
+            and module is not None
+            and not isinstance(live, nn.Parameter)
+        ):
             replace_buffer(modules, key, stored)
         elif any(not _is_of(loader, *_TABLE_LIBRARIES) for loader in modules.loaders(key)):
             if isinstance(live, torch.Tensor) and is_dense(live):

@@ -64,7 +64,7 @@ class SavePlan:
         patchable: set[str],
         group: Group,
     ) -> None:
-        self.entries, self._rows, self._group = entries, rows, group
+        self.entries, self.rows, self._group = entries, rows, group
         self.items: dict[str, list[WriteItem]] = {ROWS: [], TABLES: [], MOVING: [], DENSE: []}
         self.keyed: list[tuple[str, TensorEntry, Ints | None]] = []
         self.whole: set[str] = set()
@@ -100,17 +100,17 @@ class SavePlan:
 
     def as_base(self) -> SavePlan:
         is_base = len(self.whole) == len(self.entries)
-        return self if is_base else SavePlan(self.entries, self._rows, set(), self._group)
+        return self if is_base else SavePlan(self.entries, self.rows, set(), self._group)
 
     def expected_patch_bytes(self) -> int:
         """What a delta with as many dirty rows would have."""
-        known = self._rows.keys() & self.entries.keys()
-        return total_bytes(SavePlan(self.entries, self._rows, known, self._group).items[ROWS])
+        known = self.rows.keys() & self.entries.keys()
+        return total_bytes(SavePlan(self.entries, self.rows, known, self._group).items[ROWS])
 
     def _add_patch(self, shards: dict[str, Shard]) -> None:
         first = next(iter(shards))
         replicated = self.entries[first].replicated
-        patch = WriteItem.of(shards, self._rows[first], replicated=replicated)
+        patch = WriteItem.of(shards, self.rows[first], replicated=replicated)
         whole = WriteItem.of(shards, None, replicated=replicated)
         if replicated and patch.nbytes >= whole.nbytes:
             for name in shards:

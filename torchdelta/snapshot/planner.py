@@ -68,7 +68,7 @@ class RankReport(NamedTuple):
     digest: str = ""  # Of the dirty ids and replicated values, which all ranks should have alike.
     must_reconcile: bool = False  # Most of its rows of some tensor have changed.
     sizes: Sizes = Sizes()  # Of its share, if the version is a delta.
-    keeps_hashes: bool = False  # It finds some table's rows by comparison.
+    from_log: bool = False  # Some change may be in no delta, so its live tables give no base.
     rebase: int | None = None  # The state of its copy for a new base, if it has begun one.
     rules: dict[str, str] | None = None  # State that only it knows, and all must store.
 
@@ -124,5 +124,5 @@ def plan_version(
     most = int(_MOST_LEAD * sizes.model)
     lead = most if lead is None else min(most, lead + sizes.patches)
     is_due = growth.calls_for_a_base(sizes.model, has_keep=has_keep, lead=lead)
-    from_log = any(report.keeps_hashes for report in reports)
+    from_log = any(report.from_log for report in reports)
     return delta._replace(starts_rebase=is_due and rebase is None, rebases_from_log=from_log)

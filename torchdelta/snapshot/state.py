@@ -69,6 +69,12 @@ class TensorEntry(NamedTuple):
             spec, shards, replicated, spare, handle, tuple(tables), None, False, tuple(tables)
         )
 
+    def first_rows(self, spec: Spec) -> TensorEntry:
+        """The part of it that a tensor with fewer rows fills. Its `handle` stays whole."""
+        shards = [Shard(t[: max(0, spec.shape[0] - at[0])], at) for t, at in self.shards]
+        account_for(shard.tensor for shard in shards)
+        return self._replace(spec=spec, shards=tuple(each for each in shards if len(each.tensor)))
+
     def is_finite(self) -> bool:
         """Reads this rank's live values, as far as the first NaN or infinity."""
         if self.records:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from torchdelta.errors import CheckpointError, Damaged, describe
+from torchdelta.errors import CheckpointError, Damaged, Unusable, describe
 from torchdelta.snapshot.local_plan import Policy
 from torchdelta.snapshot.planner import Growth
 from torchdelta.storage.log import VersionLog
@@ -19,15 +20,15 @@ logger = logging.getLogger("torchdelta")
 
 def take_over(
     log: VersionLog, token: str, policy: Policy, head: Manifest | None, *, has_restored: bool
-) -> tuple[int, bool, bytes | None]:
-    """Returns the next number, whether the head is there, and any version that it joins.
+) -> tuple[int, bool, bytes | None, int | None]:
+    """Returns the next number, whether the head is there, what it joins, and the highest step.
 
-    That is a Manifest and its Growth, as JSON.
+    What it joins, if anything, is a Manifest and its Growth, as JSON.
     """
     try:
         newest = next(log.newest_first(), 0)
         joined = _join(log, policy, newest) if newest and not has_restored else None
-        head = joined[0] if joined else head
+        head, highest = joined[0] if joined else head, _highest_step(log)
         log.take_over(token, newest, head.number if head else None)
         # Until now the writer before us may have been deleting old versions.
         has_head = head is not None and log.has(head.number)
@@ -37,12 +38,21 @@ def take_over(
         raise CheckpointError(
             f"cannot write to {log}: {describe(error)}. Check the path and access."
         ) from error
-    return newest + 1, has_head, msgspec.json.encode(joined) if joined and has_head else None
+    encoded = msgspec.json.encode(joined) if joined and has_head else None
+    return newest + 1, has_head, encoded, highest
 
 
 def growth_of(plan: ReadPlan) -> Growth:
     """For a chain that another run wrote."""
     return Growth(plan.depth, plan.patch_bytes, plan.patch_bytes)
+
+
+def _highest_step(log: VersionLog) -> int | None:
+    for number in log.newest_first():
+        with suppress(Unusable):
+            manifest = log.manifest(number)
+            return max(manifest.step, manifest.highest_step or 0)
+    return None
 
 
 def _join(log: VersionLog, policy: Policy, newest: int) -> tuple[Manifest, Growth] | None:

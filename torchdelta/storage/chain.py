@@ -19,7 +19,7 @@ from torchdelta.storage.codecs import LOSSLESS
 from torchdelta.storage.directory import check_limit
 from torchdelta.storage.filling import fill
 from torchdelta.storage.log import VersionLog
-from torchdelta.storage.manifest import ChunkMetadata, File, Manifest
+from torchdelta.storage.manifest import ChunkMetadata, File, Manifest, Rollback
 from torchdelta.storage.parallel import in_parallel, threads_to_copy
 from torchdelta.storage.read_plan import ReadPlan, Shards, Shares, VersionKey
 from torchdelta.storage.tensors import Shard, Spec, raw_bytes
@@ -38,6 +38,7 @@ class Chain:
         rank: Whose state to read.
         wanted: Selects shared tensors by name.
         since: A version that the reader holds already.
+        rollback: Patches that lead back from that.
         pinned: Keep the files mapped, so that deleting them does no harm. Without it, memory stays
             flat however much is read.
         checked: If False, only the state is checked, and `check` must come before any read.
@@ -51,12 +52,13 @@ class Chain:
         rank: int = 0,
         wanted: Callable[[str], bool] = bool,
         since: VersionKey | None = None,
+        rollback: Rollback | None = None,
         pinned: bool = True,
         checked: bool = True,
     ) -> None:
         self.log, self.manifest = log, manifest
         self.specs = {name: spec for name, spec in manifest.specs.items() if wanted(name)}
-        self.plan = ReadPlan(log, manifest, self.specs, since)
+        self.plan = ReadPlan(log, manifest, self.specs, since, rollback)
         self.files: list[File] = []
         self._rank, self._own = rank, self._state_file(rank)
         self._held: list[list[Chunk] | None] = []

@@ -7,7 +7,6 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -36,13 +35,15 @@ logger = logging.getLogger("torchdelta")
 T = TypeVar("T")
 R = TypeVar("R")
 
-COPY, COMPACT = "copy", "compact"
+COPY, COMPACT, ROLLBACK = "copy", "compact", "rollback"
 """The labels of files that are written long before a manifest names them."""
 
 _WRITER, _LATEST = "writer.json", "latest.json"
 _NOTE_BYTES = 4096
 _TEMPORARY = r"\.[0-9a-f]{16}\.tmp"
-_TEMPORARY_NOTE = re.compile(rf"(writer|latest)\.json{_TEMPORARY}")
+_TEMPORARY_NOTE = re.compile(
+    rf"(writer|latest)\.json{_TEMPORARY}|deleting-[0-9a-f]{{16}}\.json({_TEMPORARY})?"
+)
 _VERSION_FOLDER = re.compile(r"[0-9]{10}")
 _OUR_FILE = re.compile(
     r"[0-9a-f]{16}-rank\d+-\w+\.(safetensors|json)"
@@ -59,26 +60,6 @@ class _Note(msgspec.Struct, omit_defaults=True):
     tip: int | None = None
     number: int | None = None
     id: str | None = None
-
-
-@dataclass(frozen=True)
-class Version:
-    """A committed version. `nbytes` counts its own files, of all ranks, and its manifest."""
-
-    number: int
-    step: int
-    kind: str
-    nbytes: int
-
-
-def list_versions(path: PathLike, *, storage_options: StorageOptions = None) -> list[Version]:
-    """The committed versions under `path`, oldest first; none if it does not exist.
-
-    Local, and safe beside a running trainer. One whose manifest is damaged is left out, with a
-    warning. Raises CheckpointError if one is from a newer release.
-    """
-    manifests = VersionLog(path, storage_options).manifests()
-    return [Version(m.number, m.step, m.kind, m.nbytes) for m in manifests]
 
 
 class VersionLog:
@@ -112,10 +93,7 @@ class VersionLog:
 
     def folders(self) -> list[int]:
         """The numbers in use, committed or not, oldest first."""
-        try:
-            return sorted(map(int, filter(_VERSION_FOLDER.fullmatch, self.directory.names())))
-        except Exception as error:
-            raise self._unreachable(error) from error
+        return sorted(map(int, filter(_VERSION_FOLDER.fullmatch, self.names())))
 
     def newest_first(self) -> Iterator[int]:
         listed, is_empty = None, True
@@ -156,13 +134,13 @@ class VersionLog:
     def manifest(self, number: int) -> Manifest:
         """The version's root, with the base that a compaction has recorded for it, if any."""
         name, record = manifest_name(number), compaction_name(number)
-        manifest = read_root(self._read(name), name, self.directory.path(name))
+        manifest = read_root(self.read(name), name, self.directory.path(name))
         if manifest.number != number:
             where = self.directory.path(name)
             raise Damaged(f"{where} is misplaced: it is version {manifest.number}.")
         if manifest.kind == "delta" and self.stamp(number, compaction_name):
             compaction = decode(
-                content := self._read(record), Compaction, self.directory.path(record)
+                content := self.read(record), Compaction, self.directory.path(record)
             )
             if compaction.id == manifest.id:
                 more = {"root_bytes": manifest.root_bytes + len(content)}
@@ -284,7 +262,14 @@ class VersionLog:
             f"cannot list the versions in {self}: {error}. Check the path, the store and access."
         )
 
-    def _read(self, name: str) -> bytes:
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return self.directory.names(folder)
+        except Exception as error:
+            raise self._unreachable(error) from error
+
+    def read(self, name: str) -> bytes:
+        """A file that is no larger than a manifest."""
         try:
             return self.directory.read(name, CONFIG.manifest_bytes)
         except Exception as error:  # Each file system has types of its own.
@@ -293,7 +278,7 @@ class VersionLog:
     def _listed(self, manifest: Manifest, part: Part) -> tuple[File, ...]:
         if manifest.format < FORMAT and part.files is not None:
             return part.files
-        content = self._read(part.path)
+        content = self.read(part.path)
         try:
             check_size(len(content), part.nbytes)
             if xxhash.xxh3_64_hexdigest(content) != part.checksum:

@@ -141,7 +141,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True, dict=True):
 
     `base_parts` can stand in for the parent, and make the version a base. The parent is then only
     a short cut, for a reader that holds it already. `non_finite` has the parameters with a NaN or
-    an infinity, if that is known. `root_bytes` is not stored: a reader fills it in.
+    an infinity, if that is known. A `milestone` is kept whatever `keep` says. `highest_step` is
+    that of all earlier versions. `root_bytes` is not stored: a reader fills it in.
     """
 
     format: Count
@@ -157,6 +158,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True, dict=True):
     parts: tuple[Part, ...] = ()
     base_parts: tuple[Part, ...] | None = None
     non_finite: frozenset[str] | None = None
+    milestone: bool = False
+    highest_step: Count | None = None
     root_bytes: Count = 0
 
     def __post_init__(self) -> None:
@@ -277,6 +280,14 @@ class Compaction(Struct, frozen=True):
     base_parts: tuple[Part, ...]
 
 
+class Rollback(Struct, frozen=True):
+    """Patches of those `tensors` that take any of the later `versions`, by id, back to one."""
+
+    part: Part
+    tensors: frozenset[str]
+    versions: frozenset[str]
+
+
 def band(first: int, stop: int, count: int) -> Band:
     """The narrowest that has those of so many rows, or shares."""
     return min(GRID, first * GRID // count), min(GRID, -(-stop * GRID // count))
@@ -298,7 +309,7 @@ def count_rows(files: Iterable[File]) -> Counter[str]:
     return rows
 
 
-def encode(record: Manifest | Compaction) -> bytes:
+def encode(record: Struct) -> bytes:
     """As JSON that begins with the checksum of the rest."""
     rest = msgspec.json.encode(record)[1:]
     return b'{"checksum":"%s",%s' % (xxhash.xxh3_64_hexdigest(rest).encode(), rest)

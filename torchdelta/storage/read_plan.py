@@ -17,6 +17,7 @@ from torchdelta.storage.manifest import (
     File,
     Manifest,
     Part,
+    Rollback,
     band,
     overlap,
 )
@@ -51,7 +52,8 @@ def walk(
 class ReadPlan:
     """What to read of a version's chain for some tensors. Building it reads only the roots.
 
-    With `since`, a version that the reader holds, it starts there if that is shorter.
+    With `since`, a version that the reader holds, it starts there if that is shorter. A `rollback`
+    from that version has all that is needed of its tensors.
 
     Attributes:
         depth: The deltas since the base.
@@ -65,14 +67,19 @@ class ReadPlan:
         manifest: Manifest,
         names: Iterable[str],
         since: VersionKey | None = None,
+        rollback: Rollback | None = None,
     ) -> None:
         self.depth = self.patch_bytes = 0
         self.replaced: set[str] = set()
         self._log, self._manifest, self._unfinished = log, manifest, set(names)
         # Newest first: a version, parts of it, the tensors to take from them, and the whole ones.
         self._steps: list[tuple[Manifest, Sequence[Part], set[str], set[str]]] = []
-        short_cut = since and self._short_cut(since)
-        self.is_short_cut = bool(short_cut)
+        if rollback:
+            patched = self._unfinished & rollback.tensors
+            self._steps.append((manifest, [rollback.part], patched, set()))
+            self._unfinished -= patched
+        short_cut = since and not rollback and self._short_cut(since)
+        self.is_short_cut = bool(short_cut or rollback)
         for version in short_cut or walk(manifest, log.manifest):
             if unlike := [n for n in self._unfinished if not manifest.stores_alike(version, n)]:
                 raise self.damaged(f"version {version.number} has another {min(unlike)}")

@@ -16,12 +16,14 @@ from torchdelta.storage.finite import count_non_finite, last_finite
 from torchdelta.storage.log import (
     COMPACT,
     COPY,
+    ROLLBACK,
     VersionLog,
     compaction_name,
     has_label,
     manifest_name,
 )
 from torchdelta.storage.manifest import Manifest
+from torchdelta.storage.pins import Pin, Pins
 from torchdelta.storage.read_plan import walk
 
 
@@ -41,24 +43,31 @@ class Retention:
     """Finds and deletes garbage. It remembers what it has read, to ask little after each commit."""
 
     def __init__(self, log: VersionLog) -> None:
-        self._log = log
+        self._log, self._pins = log, Pins(log)
         self._links: dict[int, Manifest] = {}  # Roots, with only what a walk needs.
         self._paths: dict[int, frozenset[str]] = {}
         self._non_finite: dict[int, float] = {}
 
     def find(
-        self, keep: int | None, *, head: int | None = None, copying: int | None = None
+        self,
+        keep: int | None,
+        *,
+        head: int | None = None,
+        copying: int | None = None,
+        keeps_milestones: bool = True,
     ) -> Garbage:
-        """What the newest `keep` versions can do without.
+        """What the newest `keep` versions, the pinned ones and the milestones can do without.
 
         The writer gives its `head`, and the version after which it began `copying` a new base.
         Anyone else spares what the writer may be using, and also looks for crashes' litter.
         """
         while True:
             with suppress(_Vanished):
-                return self._find(keep, head, copying)
+                return self._find(keep, head, copying, keeps_milestones)
 
-    def _find(self, keep: int | None, head: int | None, copying: int | None) -> Garbage:
+    def _find(
+        self, keep: int | None, head: int | None, copying: int | None, keeps_milestones: bool
+    ) -> Garbage:
         log, by_writer = self._log, head is not None
         # What came after the writer's head may be a commit that it took for failed, and passed by.
         folders = [number for number in log.folders() if head is None or number <= head]
@@ -70,6 +79,9 @@ class Retention:
         roots = committed[-keep:] if keep else list(committed)
         if keep and (way_back := last_finite(reversed(committed), self._count_non_finite)):
             roots.append(way_back)  # A run that diverges must not push it out.
+        pins = self._pins.in_use()
+        roots += {pin.number for pin in pins}.intersection(committed)
+        roots += filter(self._is_milestone, committed[:-keep]) if keep and keeps_milestones else ()
         if not by_writer:
             taken_over_at, head = log.last_takeover()
             roots += [head] if head and head in committed and taken_over_at >= committed[-1] else []
@@ -77,6 +89,7 @@ class Retention:
         roots += [number for number in committed if copying and number >= copying]
         needed = self._with_ancestors(roots, set(committed))
         named = frozenset().union(*(self._paths_of(n, only_base=by_writer) for n in needed))
+        named |= frozenset() if by_writer else self._rollback_paths(pins, needed)
         files = {}
         for number in folders:
             if number <= committed[-1] and not (by_writer and number in needed):
@@ -89,17 +102,40 @@ class Retention:
             for number in cache.keys() - needed:
                 del cache[number]
         notes = [] if by_writer else log.temporary_notes()
-        temporaries = tuple(filterfalse(self._is_recent, notes))
-        return Garbage([n for n in reversed(committed) if n not in needed], files, temporaries)
+        litter = *filterfalse(self._is_recent, notes), *(() if by_writer else self._pins.litter())
+        versions = [number for number in reversed(committed) if number not in needed]
+        return Garbage(versions, files, litter)
 
-    def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> None:
-        for number in garbage.versions:
-            self._log.directory.remove([manifest_name(number)], durable=True)
+    def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> bool:
+        """Returns False, and deletes nothing, if one of its versions has been pinned meanwhile."""
+        if garbage.versions:
+            with self._pins.deleting(garbage.versions) as pins:
+                if any(pin.number in garbage.versions for pin in pins):
+                    return False
+                for number in garbage.versions:
+                    self._log.directory.remove([manifest_name(number)], durable=True)
         self._log.directory.remove(garbage.temporaries)
         for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)
             if progress:
                 progress(done, len(garbage.files))
+        return True
+
+    def _is_milestone(self, number: int) -> bool:
+        if number not in self._links:
+            with suppress(Unusable):  # One that is damaged is of no use.
+                return self._log.manifest(number).milestone and bool(self._link(number))
+            return False
+        return self._links[number].milestone
+
+    def _rollback_paths(self, pins: list[Pin], needed: set[int]) -> frozenset[str]:
+        paths = set[str]()
+        for pin in pins:
+            with suppress(Unusable):
+                if pin.rollback and pin.number in needed:
+                    files = self._log.files(self._log.manifest(pin.number), [pin.rollback.part])
+                    paths |= {each.path for each in (pin.rollback.part, *files)}
+        return frozenset(paths)
 
     def _copy_under_way(
         self, listed: dict[int, list[str]], committed: list[int], taken_over_at: int
@@ -116,7 +152,8 @@ class Retention:
     def _is_young(self, path: str, is_copying: bool) -> bool:
         if has_label(path, COPY):
             return is_copying
-        return (has_label(path, COMPACT) or path.endswith(".tmp")) and self._is_recent(path)
+        is_unnamed_yet = has_label(path, COMPACT) or has_label(path, ROLLBACK)
+        return (is_unnamed_yet or path.endswith(".tmp")) and self._is_recent(path)
 
     def _is_recent(self, path: str) -> bool:
         try:

@@ -186,3 +186,8 @@ def laid_out_as(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if value.shape != parameter.shape or parameter.is_contiguous():
         return value
     return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+
+def padded(stored: torch.Tensor, grown: torch.Tensor) -> torch.Tensor:
+    """The stored rows, and after them the others of `grown`."""
+    return torch.cat([stored.to(grown.device), grown.detach()[len(stored) :].to(stored.dtype)])

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchdelta.arrays import Ints
+from torchdelta.arrays import Floats, Ints
 from torchdelta.tables.layout import Layout
 
 Records = tuple[torch.Tensor, torch.Tensor]
@@ -141,6 +141,15 @@ class RecordTable(Table, ABC):
 
     @abstractmethod
     def clear(self) -> None: ...
+
+    @abstractmethod
+    def on_move(self, hook: Callable[[Ints, Floats], None], undo: ExitStack) -> None:
+        """Has it tell how far each update moves its rows. A new row has moved infinitely far."""
+
+    @property
+    @abstractmethod
+    def moment_columns(self) -> tuple[str, slice] | None:
+        """Torch's name for its optimizer's first moment, and where a record has that."""
 
     @abstractmethod
     def prefetch(self, ids: torch.Tensor) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from torchdelta.arrays import Floats, Ints
 from torchdelta.embeddings.base import RowChange
 from torchdelta.embeddings.handles import KVTensor
 from torchdelta.embeddings.kv_table import KVTable
@@ -93,6 +95,16 @@ class KVAdapter(RecordTable):
 
     def on_change(self, hook: OnChange, undo: ExitStack) -> None:
         undo.enter_context(self.module.register_change_hook(lambda rows: hook(rows.ids.numpy())))
+
+    def on_move(self, hook: Callable[[Ints, Floats], None], undo: ExitStack) -> None:
+        handle = undo.enter_context(RemovableHandle(self.module._move_hooks))
+        self.module._move_hooks[handle.id] = hook
+
+    @property
+    def moment_columns(self) -> tuple[str, slice] | None:
+        width = self.module.embedding_dim
+        adagrad, adam = ("sum", slice(width, width + 1)), ("exp_avg", slice(width, 2 * width))
+        return {"rowwise_adagrad": adagrad, "adam": adam}.get(self.module.optimizer)
 
     def read(self, ids: torch.Tensor) -> Records:
         return self.module.find_records(ids)

@@ -36,8 +36,7 @@ class PlannedLoad(OptimizerLoad):
             wrapper.state.pop(slot, None)
             wrapper.state.update({} if state is None else {slot: state})
         for key, table in live.planned.items():
-            if fused := table.optimizer:
-                rule = self._rules[key]
+            if (fused := table.optimizer) and (rule := self._rules.get(key)):
                 rates = {"lr": rule["group"]["lr"]}
                 stored = [rule["group"], *rule["groups"]] if "counters" in rule else [rates] * 2
                 for group, settings in zip(fused.groups, stored, strict=False):
@@ -57,6 +56,8 @@ class PlannedLoad(OptimizerLoad):
         for key, stored in (state["rules"] or {}).items():
             own = {name: moments[f"{PLANNED}{key}/{name}"] for name in stored["moments"]}
             self._rules[key] = {**stored, "state": stored["state"] | own}
+        self._left_out = self._model.left_out or set()
+        self._rules = {key: rule for key, rule in self._rules.items() if key not in self._left_out}
         self._homeless = {key for key, rule in self._rules.items() if rule["state"]}
         self._settings: dict[int, dict[str, Any]] = {}  # What each live group is to have.
         if state["rules"] or live.planned:
@@ -67,6 +68,8 @@ class PlannedLoad(OptimizerLoad):
                 if table.optimizer and (rule := self._rule(key, table.optimizer.kind)):
                     self._require(table.optimizer.groups[0], key, {"lr": rule["group"]["lr"]})
             self.faults += name_faults("the tracker's optimizer", self._homeless, ())
+        else:
+            self._match_by_name()
         if [key for key, _ in self._wrappers] != [key for key, *_ in live.wrapper_slots]:
             self.faults.append("the optimizers are wrapped in others than they were")
 
@@ -81,8 +84,8 @@ class PlannedLoad(OptimizerLoad):
         members = [(p, n) for n, g in enumerate(optimizer.param_groups) for p in g["params"]]
         for index, (key, (parameter, place)) in enumerate(zip(live["names"], members, strict=True)):
             table, now = self._live.planned.get(key), state_of(optimizer, parameter)
-            if table and table.fused:
-                state[index] = now  # It never gets a gradient.
+            if key in self._left_out or (table and table.fused):
+                state[index] = now  # A fused table's never gets a gradient.
             elif key not in live["loose"] and (rule := self._rule(key, live["kind"])):
                 if not same:
                     groups[place] |= self._require(
@@ -97,6 +100,8 @@ class PlannedLoad(OptimizerLoad):
 
     def _rule(self, key: str, kind: str) -> Rule | None:
         rule = self._rules.get(key)
+        if key in self._left_out:
+            return None
         if rule is None:
             self.faults.append(f"the version has no optimizer for {key}")
         elif rule["kind"] != kind:

@@ -21,7 +21,7 @@ class Audit:
 
     def __init__(self, tracked: TableTracker) -> None:
         self._tracker = tracked
-        tracked.register(_CONSUMER, keep_values=False)
+        tracked.register(_CONSUMER)
         self._copy = self._snapshot()
 
     def check(self) -> None:

@@ -18,14 +18,33 @@ HOOK_CONSUMERS = "torchdelta/"
 
 
 class TrackingMode(Enum):
-    """What a tracker keeps of a dirty row: its id, or also its value before it changed."""
+    """What `get_unique` gives for a dirty row, beside its id. The names are TorchRec's.
+
+    Attributes:
+        ID_ONLY: Nothing.
+        EMBEDDING: Its value before its first change.
+        MOMENTUM_LAST: The norm of its optimizer's first moment, before its last update.
+        MOMENTUM_DIFF: How much that moment has changed.
+        ROWWISE_ADAGRAD: The same, but only for Adagrad's sum of squares.
+    """
 
     ID_ONLY = "id_only"
     EMBEDDING = "embedding"
+    MOMENTUM_LAST = "momentum_last"
+    MOMENTUM_DIFF = "momentum_diff"
+    ROWWISE_ADAGRAD = "rowwise_adagrad"
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        """Torch's names for the optimizer state that it follows."""
+        if self in (TrackingMode.ID_ONLY, TrackingMode.EMBEDDING):
+            return ()
+        is_adagrad = self is TrackingMode.ROWWISE_ADAGRAD
+        return ("sum",) if is_adagrad else ("sum", "exp_avg", "momentum_buffer", "momentum1")
 
 
 class UniqueRows(NamedTuple):
-    """A table's dirty rows: sorted int64 `ids`, and in EMBEDDING mode their first values."""
+    """A table's dirty rows: sorted int64 `ids`, and the `states` that its TrackingMode gives."""
 
     ids: torch.Tensor
     states: torch.Tensor | None = None

@@ -47,7 +47,7 @@ class DeltaTracker(ModelDeltaTracker):
         optimizer: One or a list. These are what a checkpoint stores.
         ids: Maps a batch to `{table: ids}` or a KeyedJaggedTensor, which are marked and checked
             as it is handed over. Optional, since the tracker also sees lookups and gradients.
-        mode: With EMBEDDING, `get_unique` also gives each row's value from before it changed.
+        mode: What `get_unique` gives beside the ids, such as each row's value before it changed.
         consumers: Names under which to read the dirty rows, each at its own pace.
         audit: Keep a full copy of the tables, and raise TrackingError from `take` for a row that
             changed without being marked.
@@ -155,8 +155,10 @@ class DeltaTracker(ModelDeltaTracker):
         return bring_back
 
     def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
-        ids, states = self.get_unique_ids(consumer), self._first_values(consumer)
-        return {name: UniqueRows(rows, states.get(name)) for name, rows in ids.items()}
+        return {
+            name: UniqueRows(ids, self._states(self._trackers[name], consumer))
+            for name, ids in self.get_unique_ids(consumer).items()
+        }
 
     def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
         self._catch_up(consumer)
@@ -205,8 +207,11 @@ class DeltaTracker(ModelDeltaTracker):
         return Delta(consumer, LazyIds(taken), states, compared, reasons)
 
     def _register(self, tracked: TableTracker, consumer: str) -> None:
-        keeps = self._mode is TrackingMode.EMBEDDING and not consumer.startswith(HOOK_CONSUMERS)
-        tracked.register(consumer, keep_values=keeps)
+        is_hook = consumer.startswith(HOOK_CONSUMERS)
+        tracked.register(consumer, TrackingMode.ID_ONLY if is_hook else self._mode)
+
+    def _states(self, tracked: TableTracker, consumer: str) -> torch.Tensor | None:
+        return tracked.states(consumer, self._mode)
 
     def _follow_tables(self) -> None:
         """A module that has replaced another, or is new, is dirty all over for every consumer."""
@@ -257,7 +262,7 @@ class DeltaTracker(ModelDeltaTracker):
                 tracked.notice_outside_writes()
 
     def _first_values(self, consumer: str) -> dict[str, torch.Tensor]:
-        if self._mode is not TrackingMode.EMBEDDING:
+        if self._mode is TrackingMode.ID_ONLY:
             return {}
         found = {name: tracked.first_values(consumer) for name, tracked in self._trackers.items()}
         return {name: values for name, values in found.items() if values is not None}

@@ -8,7 +8,6 @@ import torch
 
 from torchdelta.arrays import Ints
 from torchdelta.tables.base import SlotTable, Table
-from torchdelta.tracking.base import UniqueRows
 from torchdelta.tracking.batch_ids import as_ids
 from torchdelta.tracking.delta_tracker import DeltaTracker
 from torchdelta.tracking.slot_tracker import RawIds, SlotTracker
@@ -19,6 +18,7 @@ class RawIdTracker(DeltaTracker):
     """A DeltaTracker whose `get_unique_ids`, `get_unique` and `mark` use raw ids for ZCH tables.
 
     An id that both came and went between two clears is left out, so memory is bounded by the table.
+    For one that had no row at the last clear, earlier values are zeros.
     """
 
     def get_raw_ids(self, consumer: str = "default") -> dict[str, RawIds]:
@@ -30,14 +30,10 @@ class RawIdTracker(DeltaTracker):
         raw = {name: found.ids for name, found in self.get_raw_ids(consumer).items()}
         return super().get_unique_ids(consumer) | raw
 
-    def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
-        """In EMBEDDING mode, an id that had no row at the last clear has zeros."""
-        found = super().get_unique(consumer)
-        for name, tracked in self._slot_trackers().items():
-            ids, by_slot = found[name]
-            if by_slot is not None:
-                found[name] = UniqueRows(ids, tracked.by_raw_id(consumer, ids.numpy(), by_slot))
-        return found
+    def _states(self, tracked: TableTracker, consumer: str) -> torch.Tensor | None:
+        if isinstance(tracked, SlotTracker):
+            return tracked.states_by_raw_id(consumer, self._mode)
+        return super()._states(tracked, consumer)
 
     def _rows(self, table: str, given: Any) -> Ints:
         if not isinstance(tracked := self._tracker(table), SlotTracker):

@@ -10,7 +10,7 @@ import torch
 
 from torchdelta.arrays import Ints, no_ints, sorted_unique
 from torchdelta.tables.base import RecordTable
-from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.base import HOOK_CONSUMERS, TrackingMode
 from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.table_tracker import TableTracker
 
@@ -22,6 +22,7 @@ _MOST_UNREAD = 1 << 20  # A consumer that nobody reads must not come to hold the
 class _DirtySet:
     """Lists of ids, oldest first, which are merged whenever they have doubled."""
 
+    mode: TrackingMode
     values: list[torch.Tensor] | None
     ids: list[Ints] = field(default_factory=list)
     size: int = 0
@@ -38,8 +39,9 @@ class _DirtySet:
 
     def merge(self) -> Ints:
         if self.values:
-            ids, first = np.unique(np.concatenate(self.ids), return_index=True)
-            self.values = [torch.cat(self.values)[torch.from_numpy(first)]]
+            order = -1 if self.mode is TrackingMode.MOMENTUM_LAST else 1
+            ids, kept = np.unique(np.concatenate(self.ids[::order]), return_index=True)
+            self.values = [torch.cat(self.values[::order])[torch.from_numpy(kept)]]
         else:
             ids = sorted_unique(self.ids)
         self.ids, self.size, self.merged_size = [ids], len(ids), len(ids)
@@ -54,9 +56,9 @@ class RecordTracker(TableTracker):
         self._sets: dict[str, _DirtySet] = {}
         self._version = table.version
 
-    def register(self, consumer: str, *, keep_values: bool) -> None:
+    def register(self, consumer: str, mode: TrackingMode = TrackingMode.ID_ONLY) -> None:
         self.notice_outside_writes()
-        self._sets[consumer] = _DirtySet([] if keep_values else None)
+        self._sets[consumer] = _DirtySet(mode, None if self._columns(mode) is None else [])
 
     def unregister(self, consumer: str) -> None:
         del self._sets[consumer]
@@ -76,8 +78,12 @@ class RecordTracker(TableTracker):
     def read(self, consumer: str) -> Ints:
         dirty = self._sets[consumer]
         if dirty.everything:
+            known = dirty.merge()
             for ids, records in self.table.snapshot():
-                dirty.add(ids.numpy(), records[:, : self.table.width(for_serving=True)])
+                is_new = ~np.isin(ids.numpy(), known)
+                dirty.add(
+                    ids.numpy()[is_new], self._kept(dirty.mode, records[torch.from_numpy(is_new)])
+                )
         return dirty.merge().copy()
 
     def first_values(self, consumer: str) -> torch.Tensor | None:
@@ -85,11 +91,16 @@ class RecordTracker(TableTracker):
         if dirty.values is None:
             return None
         self.read(consumer)
-        return dirty.values[0].clone() if dirty.values else self._embeddings(no_ints())
+        blank = self._kept(dirty.mode, self._records(no_ints()))
+        return dirty.values[0].clone() if dirty.values else blank
+
+    def moments(self, mode: TrackingMode, ids: Ints) -> torch.Tensor | None:
+        columns = self._columns(mode)
+        return None if columns is None else self._records(ids)[:, columns]
 
     def take(self, consumer: str) -> Taken | None:
         dirty = self._sets[consumer]
-        self._sets[consumer] = _DirtySet(None if dirty.values is None else [])
+        self._sets[consumer] = _DirtySet(dirty.mode, None if dirty.values is None else [])
         # With first values, the ids must be listed to go with them.
         return None if dirty.everything and dirty.values is None else dirty.merge
 
@@ -110,18 +121,31 @@ class RecordTracker(TableTracker):
         self.marks += 1
         ids = np.sort(rows)
         keeps = any(dirty.values is not None for dirty in self._sets.values())
-        values = self._embeddings(ids) if keeps else None
+        records = self._records(ids) if keeps else None
         for consumer, dirty in self._sets.items():
             if dirty.values is None and not consumer.startswith(HOOK_CONSUMERS):
                 dirty.everything |= dirty.merged_size > _MOST_UNREAD
             if dirty.everything and dirty.values is None:
                 dirty.ids, dirty.size, dirty.merged_size = [], 0, 0
             else:
-                dirty.add(ids, values)
+                dirty.add(ids, None if records is None else self._kept(dirty.mode, records))
 
-    def _embeddings(self, ids: Ints) -> torch.Tensor:
+    def _records(self, ids: Ints) -> torch.Tensor:
         """As a replica reads them now: zeros for an id that has no row yet."""
         found, records = self.table.read(torch.from_numpy(ids))
-        values = records.new_zeros(len(ids), self.table.width(for_serving=True))
-        values[ids.searchsorted(found.numpy())] = records[:, : values.shape[1]]
+        values = records.new_zeros(len(ids), records.shape[1])
+        values[ids.searchsorted(found.numpy())] = records
         return values
+
+    def _columns(self, mode: TrackingMode) -> slice | None:
+        """Those of a record that the mode follows, if any."""
+        if mode is TrackingMode.EMBEDDING:
+            return slice(self.table.width(for_serving=True))
+        name, columns = self.table.moment_columns or ("", None)
+        return columns if name in mode.moments else None
+
+    def _kept(self, mode: TrackingMode, records: torch.Tensor) -> torch.Tensor | None:
+        if (columns := self._columns(mode)) is None:
+            return None
+        values = records[:, columns].clone()
+        return values.norm(dim=1, keepdim=True) if mode is TrackingMode.MOMENTUM_LAST else values

@@ -6,6 +6,7 @@ import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from torchdelta.errors import TrackingError
 from torchdelta.tables.base import RowTable
 from torchdelta.tables.optimizers import state_of
 from torchdelta.tables.torch_nn import TorchTable, lookup_writes
-from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.base import HOOK_CONSUMERS, TrackingMode
 from torchdelta.tracking.device_marks import DeviceMarks
 from torchdelta.tracking.dirty import DirtyRows, Taken
 from torchdelta.tracking.first_values import FirstValues
@@ -78,11 +79,11 @@ class RowTracker(TableTracker):
     def keeps_hashes(self) -> bool:  # type: ignore[override]
         return self.outside.keeps_hashes
 
-    def register(self, consumer: str, *, keep_values: bool) -> None:
+    def register(self, consumer: str, mode: TrackingMode = TrackingMode.ID_ONLY) -> None:
         self.notice_outside_writes()
         self.dirty.register(consumer)
-        if keep_values:
-            self._first_values[consumer] = FirstValues(self.dirty.rows)
+        if mode is not TrackingMode.ID_ONLY:
+            self._first_values[consumer] = FirstValues(self.dirty.rows, mode)
             self.table.needs_old_rows = True
 
     def unregister(self, consumer: str) -> None:
@@ -137,7 +138,10 @@ class RowTracker(TableTracker):
                 f"A CUDA graph may have changed table {self.name!r}, and no earlier values are "
                 "kept of that. Use `TrackingMode.ID_ONLY`, or train without graphs."
             )
-        return None if kept is None else kept.read(self.table.layout.by_row(self.table.weight))
+        return None if kept is None else kept.read(partial(self._values, kept.mode))
+
+    def moments(self, mode: TrackingMode, ids: Ints) -> torch.Tensor | None:
+        return self._values(mode, ids - self.offset)
 
     def take(self, consumer: str) -> Taken | None:
         if consumer in self._first_values:
@@ -151,8 +155,8 @@ class RowTracker(TableTracker):
     def roll_back(self, consumer: str, ids: Ints | None, values: torch.Tensor | None) -> None:
         ids = None if ids is None else ids - self.offset
         self.dirty.mark(ids, consumer)
-        if values is not None:
-            self._first_values[consumer].roll_back(ids, values)
+        if kept := self._first_values.get(consumer):
+            kept.roll_back(np.arange(self.dirty.rows) if ids is None else ids, values)
 
     def contents(self) -> tuple[Ints, dict[Any, torch.Tensor]]:
         by_row = {key: self.table.layout.by_row(tensor) for key, tensor in self.tensors().items()}
@@ -173,10 +177,12 @@ class RowTracker(TableTracker):
     def mark(self, ids: Ints | None) -> None:
         if (rows := self.table.layout.rows) != self.dirty.rows:
             self.dirty, ids = self.dirty.resized(rows), None
-            self._first_values = {name: FirstValues(rows) for name in self._first_values}
+            self._first_values = {
+                n: FirstValues(rows, k.mode) for n, k in self._first_values.items()
+            }
             self._looked_up = None
-        for first_values in self._first_values.values():
-            first_values.record(self.table.layout.by_row(self.table.weight), ids)
+        for kept in self._first_values.values():
+            kept.record(partial(self._values, kept.mode), ids)
         self.marks += ids is None or len(ids) > 0
         self.dirty.mark(ids)
 
@@ -240,6 +246,19 @@ class RowTracker(TableTracker):
         if self.table.fused and self.table.fused.moves_every_row:
             self.mark_all("its fused optimizer averages all rows. Use one that does not.")
         self.mark(rows)
+
+    def _values(self, mode: TrackingMode, ids: Ints) -> torch.Tensor | None:
+        """Those rows of the weight, or of the moment that the mode follows."""
+        tensor: torch.Tensor | None = self.table.weight
+        if mode.moments:
+            named = {
+                key if isinstance(key, str) else key[1]: t for key, t in self.tensors().items()
+            }
+            tensor = next((named[name] for name in mode.moments if name in named), None)
+        if tensor is None:
+            return None
+        rows = self.table.layout.by_row(tensor.detach())[torch.from_numpy(ids).to(tensor.device)]
+        return rows.flatten(1) if rows.dim() > 1 else rows[:, None]
 
     def _mark_gradient(self, gradient: torch.Tensor) -> None:
         if gradient.is_sparse:

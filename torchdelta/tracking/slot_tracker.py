@@ -9,7 +9,7 @@ import torch
 
 from torchdelta.arrays import Ints, sorted_unique
 from torchdelta.tables.base import SlotTable
-from torchdelta.tracking.base import HOOK_CONSUMERS
+from torchdelta.tracking.base import HOOK_CONSUMERS, TrackingMode
 from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.row_tracker import RowTracker
 
@@ -41,8 +41,8 @@ class SlotTracker(RowTracker):
         self._stores: dict[str, _FirstOwners] = {}
         super().__init__(*args, **kwargs)
 
-    def register(self, consumer: str, *, keep_values: bool) -> None:
-        super().register(consumer, keep_values=keep_values)
+    def register(self, consumer: str, mode: TrackingMode = TrackingMode.ID_ONLY) -> None:
+        super().register(consumer, mode)
         if not consumer.startswith(HOOK_CONSUMERS):
             self._stores[consumer] = _FirstOwners(self.dirty.rows)
             self.table.needs_old_rows = True
@@ -69,12 +69,19 @@ class SlotTracker(RowTracker):
         slots = torch.from_numpy(rows)[held][order] + self.offset
         return RawIds(ids, slots, earlier[self.table.rows_of(earlier) < 0])
 
-    def by_raw_id(self, consumer: str, ids: Ints, by_slot: torch.Tensor) -> torch.Tensor:
-        earlier, places = self._first_owners(consumer, self.read(consumer) - self.offset)
-        _, wanted, found = np.intersect1d(ids, earlier, return_indices=True)
-        values = by_slot.new_zeros(len(ids), *by_slot.shape[1:])
-        values[wanted] = by_slot[places[found]]
-        return values
+    def states_by_raw_id(self, consumer: str, mode: TrackingMode) -> torch.Tensor | None:
+        """For each of the ids of `raw_ids`. One that had no row at the last clear had zeros."""
+        if (kept := self.first_values(consumer)) is None:
+            return None
+        (ids, slots, _), rows = self.raw_ids(consumer), self.read(consumer)
+        if mode is TrackingMode.MOMENTUM_LAST:
+            return kept[rows.searchsorted(slots.numpy()), 0]
+        earlier, places = self._first_owners(consumer, rows - self.offset)
+        _, wanted, found = np.intersect1d(ids.numpy(), earlier, return_indices=True)
+        values = kept.new_zeros(len(ids), *kept.shape[1:])
+        values[wanted] = kept[places[found]]
+        now = self.moments(mode, slots.numpy()) if mode.moments else None
+        return values if now is None else (now - values).squeeze(1)
 
     def take(self, consumer: str) -> Taken | None:
         taken = super().take(consumer)

@@ -11,6 +11,7 @@ import torch
 
 from torchdelta.arrays import Ints
 from torchdelta.tables.base import Table
+from torchdelta.tracking.base import TrackingMode
 from torchdelta.tracking.dirty import Taken
 from torchdelta.tracking.listeners import WeakHook
 
@@ -33,7 +34,7 @@ class TableTracker(ABC):
         table.on_change(WeakHook(self._on_change), self._handles)
 
     @abstractmethod
-    def register(self, consumer: str, *, keep_values: bool) -> None: ...
+    def register(self, consumer: str, mode: TrackingMode = TrackingMode.ID_ONLY) -> None: ...
 
     @abstractmethod
     def unregister(self, consumer: str) -> None: ...
@@ -64,7 +65,20 @@ class TableTracker(ABC):
 
     @abstractmethod
     def first_values(self, consumer: str) -> torch.Tensor | None:
-        """One for each row of `read`, if the consumer keeps them."""
+        """What the consumer's mode has kept, if anything, for each row of `read`."""
+
+    @abstractmethod
+    def moments(self, mode: TrackingMode, ids: Ints) -> torch.Tensor | None:
+        """Those rows of the optimizer state that the mode follows, if there is such a state."""
+
+    def states(self, consumer: str, mode: TrackingMode) -> torch.Tensor | None:
+        """What `get_unique` gives, for each row of `read`."""
+        kept = self.first_values(consumer)
+        if kept is None or not mode.moments:
+            return kept
+        if (now := self.moments(mode, self.read(consumer))) is None:
+            return None
+        return (kept if mode is TrackingMode.MOMENTUM_LAST else now - kept).squeeze(1)
 
     @abstractmethod
     def take(self, consumer: str) -> Taken | None:

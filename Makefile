@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# As a plain path. The default mode warns about folders that have the package's name.
+EDITABLE := $(PIP) --config-settings editable_mode=compat --editable
 
 # DataLoader2 ended with torchdata 0.9. That release goes in a folder of its own, ahead of the
 # newer one on the path, so that the second environment needs no second torch.
@@ -15,7 +17,7 @@ CUDA_FBGEMM := .venv/fbgemm-cuda
 GPU_NEEDS := $(if $(GPU_PYTHON),,.venv/dev .venv/torchrec $(CUDA_FBGEMM))
 ON_GPU := PYTHONPATH="$(CURDIR)/$(CUDA_FBGEMM):$(CURDIR)" $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: demo test $(SUITES) lint bench gpu test-gpu bench-gpu tutorials clean
+.PHONY: demo test $(SUITES) lint reference bench gpu test-gpu bench-gpu tutorials clean
 
 demo: .venv/base
 	$(BIN)/torchdelta demo --ranks 2 $(if $(DATA),--data "$(DATA)") $(ARGS)
@@ -46,6 +48,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/dev
+	$(BIN)/python docs/reference.py >docs/reference.md
 
 bench: .venv/dev .venv/torchrec $(OLD_TORCHDATA)
 	$(BIN)/python benchmarks/saving.py
@@ -80,11 +85,11 @@ clean:
 .venv/base: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) pip
-	$(PIP) --editable .
+	$(EDITABLE) .
 	touch $@
 
 .venv/dev .venv/tutorials: .venv/base
-	$(PIP) --editable '.[$(@F)]'
+	$(EDITABLE) '.[$(@F)]'
 	touch $@
 
 .venv/torchrec: .venv/base

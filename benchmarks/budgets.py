@@ -69,7 +69,7 @@ def noise(_: object, rows: np.ndarray) -> torch.Tensor:
 
 
 whole, ours = measure("all rows", (None,)), measure("those that moved most", BUDGETS)
-with mock.patch.multiple(quota, _sketch=noise, _OLDEST_SHARE=0):
+with mock.patch.multiple(quota, _sketch=noise, _OLDEST_EIGHTHS=0):
     at_random = measure("at random", BUDGETS)
 
 figure = Figure(figsize=(7, 3.6), layout="constrained")

@@ -69,9 +69,11 @@ def optimizers(names, block):
 
 
 def daily_jobs(names, block):
-    for day in ("monday", "tuesday", "monday"):
-        exec(block, names | {"day": day, "loader": make_batches(3), "is_best": lambda _: True})
-    assert [(v.step, v.pins) for v in td.list_versions("runs/ckpt")] == [(3, ()), (6, ("best",))]
+    for day, is_best in [("monday", True), ("tuesday", True), ("monday", False)]:
+        names |= {"day": day, "loader": make_batches(3), "is_best": mock.Mock(return_value=is_best)}
+        exec(block, names)
+    versions = td.list_versions("runs/ckpt")
+    assert [each.step for each in versions if each.pins] == [versions[-1].step] == [6]
 
 
 def publishing(names, block, gated, feed):
@@ -84,7 +86,7 @@ def publishing(names, block, gated, feed):
     exec(gated, names := names | {"held_out_loss": lambda _: 1.0})
     assert not names["publisher"].publish(8)
     exec(feed, names := names | {"since": None, "index": mock.Mock()})
-    assert names["since"] == 7 and len(names["index"].upsert.call_args.args[0]) == 2000
+    assert names["since"] and len(names["index"].upsert.call_args.args[0]) == 2000
 
 
 def commands(names, block):

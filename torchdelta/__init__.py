@@ -15,13 +15,17 @@ from torchdelta.embeddings.sharding import get_default_sharders, shard
 from torchdelta.embeddings.zch import ZchEmbedding, ZchEmbeddingBag, ZchEmbeddingCollection
 from torchdelta.errors import (
     CheckpointError,
+    Damaged,
+    Misfit,
     PeerFailedError,
+    PlanFileError,
     PlanMismatchError,
     PositionError,
     Preempted,
     SyncTimeoutError,
     TorchDeltaError,
     TrackingError,
+    Unreachable,
 )
 from torchdelta.optim import LazyAdamW
 from torchdelta.pipeline.hooks import Boundary, Hook
@@ -37,6 +41,7 @@ from torchdelta.tracking.raw_id_tracker import RawIdTracker
 __all__ = [
     "Boundary",
     "CheckpointError",
+    "Damaged",
     "DeltaCheckpointing",
     "DeltaPublish",
     "DeltaTracker",
@@ -46,8 +51,10 @@ __all__ = [
     "KVEmbeddingBag",
     "KVTensor",
     "LazyAdamW",
+    "Misfit",
     "ModelDeltaTracker",
     "PeerFailedError",
+    "PlanFileError",
     "PlanMismatchError",
     "PlanStore",
     "PositionError",
@@ -60,6 +67,7 @@ __all__ = [
     "TrackingError",
     "TrackingMode",
     "UniqueRows",
+    "Unreachable",
     "ZchEmbedding",
     "ZchEmbeddingBag",
     "ZchEmbeddingCollection",

@@ -44,6 +44,12 @@ class FullSync(stage.FullSync, UpstreamFullSync):
     """What `.delta_sync(...)` returns. Keep it, for `restore`, `epoch`, `pause()` and the rest.
 
     Because it is also upstream's FullSync, the distributed service does not add that behind it.
+
+    Examples:
+        >>> stage = IterableWrapper(range(4)).batch(2).delta_sync(timeout=60)
+        >>> with stage:
+        ...     list(DataLoader2(stage)), stage.step
+        ([[0, 1], [2, 3]], 2)
     """
 
     def __iter__(self) -> Iterator[Any]:
@@ -107,6 +113,13 @@ class ReadingService(upstream.SequentialReadingService):
         services: By default the in-process one. No distributed one is needed.
         seed: Decides every pass's order. By default it comes from `DataLoader2.seed`, or else from
             torch's RNG, at the first pass. A restored run uses the saved one.
+
+    Examples:
+        >>> from torchdelta.dataloader2 import ReadingService
+        >>> stage = IterableWrapper(range(4)).shuffle().sharding_filter().delta_sync()
+        >>> with DataLoader2(stage, reading_service=ReadingService(seed=1)) as loader:
+        ...     sorted(loader)
+        [0, 1, 2, 3]
     """
 
     def __init__(

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 
 class TorchDeltaError(RuntimeError):
-    """The base of every error of this library."""
+    """The base of every error of this library.
+
+    Examples:
+        >>> try:
+        ...     td.load_state_dict("runs/nothing")
+        ... except td.TorchDeltaError as error:
+        ...     type(error).__name__
+        'CheckpointError'
+    """
 
 
 class RankError(TorchDeltaError):
@@ -61,11 +69,11 @@ class Unusable(CheckpointError):
 
 
 class Damaged(Unusable):
-    """A version's files are missing, or not as they were written. An older one is tried."""
+    """A version's files are missing, or not as they were written. An older one may be whole."""
 
 
 class Misfit(Unusable):
-    """A version is whole, but is for another model or a newer release. It starts no search."""
+    """A version is whole, but is for another model or a newer release. No older one is tried."""
 
 
 class Unreachable(CheckpointError):

@@ -23,6 +23,13 @@ class FullSync(Stage, BaseNode[T]):
     """The last node of a graph, with the arguments and methods of `torchdelta.FullSync`.
 
     Iterate it directly or through a Loader. It resumes from its source's state, with no replay.
+
+    Examples:
+        >>> from torchdata.nodes import IterableWrapper
+        >>> from torchdelta.nodes import FullSync
+        >>> with FullSync(IterableWrapper(range(3))) as batches:
+        ...     list(batches)
+        [0, 1, 2]
     """
 
     def __init__(self, source: BaseNode[T], *args: Any, **kwargs: Any) -> None:

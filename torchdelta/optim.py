@@ -32,6 +32,13 @@ class LazyAdamW(Optimizer):
         model: Its embedding tables are found now, so shard it and move it first.
         params: Parameters or parameter groups, as for any optimizer. By default, the model's.
         lr: As for AdamW, like the others, and with its defaults.
+
+    Examples:
+        >>> optimizer, before = td.LazyAdamW(model, lr=0.01), model.users.weight.clone()
+        >>> model.users(torch.tensor([3])).sum().backward()
+        >>> optimizer.step()
+        >>> (model.users.weight != before).any(dim=1).nonzero()
+        tensor([[3]])
     """
 
     def __init__(

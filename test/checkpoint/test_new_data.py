@@ -84,6 +84,25 @@ def test_the_end_of_a_stream_is_stored(tmp_path, every):
     assert list(itertools.chain(*days)) == list(range(1, 16))
 
 
+def test_what_follows_the_loop_is_kept_and_a_lone_pass_is_not_repeated(tmp_path):
+    trained = []
+    for day in (1, 1, 2, 2, 3):
+        run = Run(tmp_path, every=100)
+        group = run.optimizers[0].param_groups[0]
+        with td.FullSync([day], hooks=[run.checkpoints], data_id=day) as batches:
+            run.checkpoints.restore(batches)
+            trained += [(batch, group["lr"]) for batch in batches]
+            group["lr"] /= 2
+    assert trained == [(1, 0.1), (2, 0.05), (3, 0.025)]
+
+
+def test_a_break_before_any_checkpoint_leaves_the_data_unfinished(tmp_path):
+    with td.FullSync(range(5), hooks=[Run(tmp_path, every=100).checkpoints], data_id=1) as batches:
+        next(iter(batches))
+    with pytest.raises(td.PositionError):
+        job(0, tmp_path, 2)
+
+
 def test_a_run_with_no_name_that_trains_nothing_says_so(tmp_path):
     with logged() as warnings:
         job(0, tmp_path, None)

@@ -17,7 +17,7 @@ from torchdata.datapipes.iter import IterableWrapper
 
 import torchdelta as td
 from test.support.api import assert_keeps_released_api
-from test.support.docs import blocks_of, setting
+from test.support.docs import assert_example_holds, blocks_of, setting
 from test.support.logs import steps
 from test.support.loops import Loop, boom, helper_threads
 from test.support.models import Towers
@@ -292,3 +292,9 @@ def test_the_manuals_code(tmp_path):
 
 def test_what_was_released_can_still_be_called():
     assert_keeps_released_api("torchdelta.dataloader2")
+
+
+@pytest.mark.parametrize("name", ["FullSync", "ReadingService"])
+def test_the_references_examples(name):
+    names = {"IterableWrapper": IterableWrapper, "DataLoader2": DataLoader2}
+    assert_example_holds(getattr(td.dataloader2, name), names)

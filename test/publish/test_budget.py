@@ -26,11 +26,11 @@ def assert_level(path, model):
 class Pushed:
     """A table whose rows are moved by given distances."""
 
-    def __init__(self, path, **options):
+    def __init__(self, path, budget=0.016):
         self.path, self.table = path, nn.Embedding(1000, 16, sparse=True)
         self.optimizer = torch.optim.SGD(self.table.parameters(), lr=1)
         tracker = td.DeltaTracker(self.table, self.optimizer)
-        self.publisher = td.DeltaPublish(path, tracker, every=1, budget=0.016, **options)
+        self.publisher = td.DeltaPublish(path, tracker, every=1, budget=budget)
         self.publisher.publish()
 
     def push(self, ids, distance):
@@ -64,21 +64,23 @@ def test_rows_that_a_failed_write_had_are_sent_again(tmp_path):
     assert_level(tmp_path, run.table)
 
 
-def budgeted(rank, path):
+def budgeted(rank, path, closes):
     run = Publishing(path, budget=0.01)
     model, data = ddp(run.model), make_batches(6, rank, size=40)
     with td.FullSync(data, hooks=[run.publisher]) as batches:
         for batch in batches:
             train_step(model, run.optimizers, batch)
+        if closes:
+            run.publisher.close()
     *limited, last = rows_sent(path)
     assert limited == [{"users": ROWS // 100, "items": ROWS // 100}] * 5 and last["items"] > 100
     assert steps(path) == [1, 2, 3, 4, 5, 6, 6]
     assert_level(path, run.model)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_delta_keeps_to_the_budget_and_closing_brings_replicas_level(tmp_path, ranks):
-    run_ranks(ranks, budgeted, tmp_path)
+@pytest.mark.parametrize(("ranks", "closes"), [(1, False), (2, False), (2, True)])
+def test_a_delta_keeps_to_the_budget_and_closing_brings_replicas_level(tmp_path, ranks, closes):
+    run_ranks(ranks, budgeted, tmp_path, closes)
 
 
 def test_under_adamw_which_moves_every_row(tmp_path):
@@ -105,10 +107,15 @@ def test_after_a_restart_no_row_of_the_lost_steps_lingers(tmp_path):
     assert_level(tmp_path, Publishing(tmp_path, budget=0.01).advance().model)
 
 
-def test_closing_does_not_pass_a_gate_that_is_shut(tmp_path):
-    run = Publishing(tmp_path, budget=0.01, gate=lambda boundary: boundary.step < 3)
-    run.advance(3, size=100).publisher.close()
-    assert steps(tmp_path) == [1, 2]
+def test_the_last_version_must_pass_the_gate(tmp_path):
+    run = Publishing(tmp_path, budget=0.01, gate=lambda _: run.model.users.weight.max() < 100)
+    run.advance(3, size=100).model.users.weight.data[0] = 1000
+    run.publisher.close()
+    assert steps(tmp_path) == [1, 2, 3]
+
+
+def test_a_budget_of_one_row_goes_by_distance_too(tmp_path):
+    assert 77 not in Pushed(tmp_path, budget=0.001).push(range(9), 0.1).push([77], 9).stale()
 
 
 def test_new_and_evicted_owners_always_go(tmp_path):

@@ -1,5 +1,7 @@
 """Following the tables with no model."""
 
+import json
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from torchdelta.config import CONFIG
 
 
 class Mirror:
-    """A consumer. One that `forgets` keeps its step as a plain number, as in a database."""
+    """A consumer. One that `forgets` keeps only a plain step, and no cursor."""
 
     def __init__(self, path, forgets=False):
         self.path, self.forgets, self.since, self.tables = path, forgets, None, {}
@@ -25,8 +27,7 @@ class Mirror:
                 for id in evicted.tolist():
                     del table[id]
                 table.update(zip(ids.tolist(), rows, strict=True))
-            if change.is_last:
-                self.since = int(change.step) if self.forgets else change.step
+            self.since = change.cursor and (change.step if self.forgets else change.cursor)
         return found
 
     def assert_has(self, state):
@@ -51,7 +52,7 @@ def test_whole_tables_and_then_each_versions_rows(tmp_path, forgets):
     assert are_whole(mirror.catch_up()) == [True] and mirror.catch_up() == []
     run.advance(2)
     found = mirror.catch_up()
-    assert [(change.step, change.is_last) for change in found] == [(3, True), (4, True)]
+    assert [(change.step, bool(change.cursor)) for change in found] == [(3, True), (4, True)]
     assert_same(found[1].tables["users"].ids, make_batch(4)["user"].unique())
     mirror.assert_has(run.published[4])
     grow(run.model, run.optimizers, ROWS + 9)
@@ -65,7 +66,7 @@ def test_rows_are_decoded_and_come_in_bounded_parts(tmp_path, monkeypatch):
     for _ in range(2):
         run.advance(size=300)
         found = mirror.catch_up()
-        assert [(c.step, c.is_last) for c in found][-2:] == [(run.step, False), (run.step, True)]
+        assert [(c.step, not c.cursor) for c in found][-2:] == [(run.step, True), (run.step, False)]
         assert max(sum(t.rows.nbytes for t in c.tables.values()) for c in found) <= 8000
         mirror.assert_has(td.load_state_dict(tmp_path))
 
@@ -102,6 +103,27 @@ def test_it_follows_a_rollback_as_replicas_do(tmp_path, forgets):
     assert [change.step for change in td.changes(tmp_path, since="good")] == [3, 4]
     assert are_whole(mirror.catch_up()) == [False, False]
     mirror.assert_has(run.published[4])
+
+
+@both_kinds
+def test_a_rollback_to_a_later_step_of_the_run_before(tmp_path, forgets):
+    first, mirror = Publishing(tmp_path).advance(5), Mirror(tmp_path, forgets)
+    torch.manual_seed(0)
+    Publishing(tmp_path).advance(3, rank=1), mirror.catch_up()
+    td.pin(tmp_path, "serving", 5)
+    assert are_whole(mirror.catch_up()) == [True] and mirror.catch_up() == []
+    mirror.assert_has(first.published[5])
+
+
+def test_a_stored_cursor_repeats_nothing_and_learns_of_a_table_that_is_gone(tmp_path):
+    Publishing(tmp_path).advance(5)
+    run = Publishing(tmp_path).advance()
+    (change,) = td.changes(tmp_path)
+    since = json.loads(json.dumps(change.cursor))
+    assert list(td.changes(tmp_path, since)) == []
+    del run.model.items
+    (change,) = td.changes(run.publish().path, since)
+    assert change.tables["items"].whole and not len(change.tables["items"].ids)
 
 
 @both_kinds

@@ -56,12 +56,14 @@ def pin_in_the_loop(rank, path):
             if batches.step == 3:
                 assert run.checkpoints.pin("best") == 3
                 best = run.state()
+        run.model.head[2].bias.data.fill_(7)
         assert run.checkpoints.pin("last") == 6
-    assert steps(path) == [2, 3, 4, 6] and pins(path) == {"best": 3, "last": 6}
+    assert td.load_state_dict(path, "last")["head.2.bias"] == 7
+    assert steps(path) == [2, 3, 4, 6, 6] and pins(path) == {"best": 3, "last": 6}
     assert_same(run.restore("best").state(), best)
 
 
-def test_the_hook_saves_the_step_that_it_pins_if_need_be(tmp_path):
+def test_the_hook_saves_the_step_that_it_pins(tmp_path):
     run_ranks(2, pin_in_the_loop, tmp_path)
 
 
@@ -71,7 +73,7 @@ def test_with_no_stage_the_hook_must_know_the_step(tmp_path):
     with pytest.raises(ValueError, match="Pass it as `step`"):
         run.train().checkpoints.pin("two")
     assert run.checkpoints.pin("two", 2) == run.checkpoints.pin("too") == 2
-    assert steps(tmp_path) == [1, 2]
+    assert steps(tmp_path) == [1, 2, 2]
 
 
 def test_the_first_version_at_or_after_each_multiple_stays(tmp_path, cli):

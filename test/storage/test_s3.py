@@ -125,9 +125,9 @@ def test_plans_and_every_command(server, url, tmp_path, cli):
     assert report("diff", 1, 3)["tensors"]["users.weight"]["changed_rows"] > 8
     assert report("export", tmp_path / "model.safetensors")["step"] == 3
     server.fs.pipe_file(young := f"{url}/0000000003/{'0' * 16}-rank0-compact0.safetensors", b"-")
-    assert report("compact")["needed"]
+    assert report("pin", "best")["step"] == 3 and report("compact")["needed"]
     assert report("gc", "--keep", 1)["versions"] == [1, 2] and server.fs.exists(young)
-    assert report("verify")["restorable"] == [3]
+    assert report("verify")["restorable"] == [3] and report("unpin", "best")
     Run(url, storage_options=server.options).assert_restores({3: run.saved[3]})
 
 
@@ -192,6 +192,18 @@ def test_a_commit_whose_answer_is_lost_counts_once(server, relay, url):
     )
     run.train_and_save(2)
     assert len(relay.fired) == 1 and steps(url, server.options) == [1, 2]
+
+
+def test_a_large_file_whose_completion_is_not_answered(relay, url):
+    def fault(head):
+        if re.match(r"POST \S+uploadId", head) and not relay.fired:
+            return "lose the answer"
+        return re.match(r"DELETE \S+uploadId", head) and "no upload"
+
+    table, options, relay.fault = nn.Embedding(140_000, 32), options_for(relay.port), fault
+    td.DeltaPublish(url, td.DeltaTracker(table), every=1, storage_options=options).publish()
+    assert relay.fired == ["lose the answer", "no upload"]
+    assert_same(td.load_state_dict(url, storage_options=options), dict(table.state_dict()))
 
 
 def test_a_store_that_hangs_meets_the_deadline(relay, url, monkeypatch):

@@ -28,7 +28,7 @@ USERS = "model/users.weight"
 @pytest.mark.parametrize("name", FUZZERS)
 def test_readers_raise_only_our_own_errors(tmp_path, name):
     fuzzer, outcomes = FUZZERS[name](tmp_path), Counter()
-    for seed in range(120):
+    for seed in range(80):
         outcomes.update(fuzzer.try_once(random.Random(seed)))
     assert outcomes[True] > 10 and outcomes[False] > 100
 

@@ -1,5 +1,6 @@
 """Running the manual's code blocks, with the names that they take for granted."""
 
+import doctest
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 RUN_ELSEWHERE = {
     "accelerate": "test/trainers/test_accelerate.py",
     "lightning": "test/trainers/test_lightning.py",
+    "reference": "test/test_reference.py, and the suites of the optional libraries",
     "format": "test/storage/test_format.py",
     "migrating": "test/test_scripts.py",
     "storage": "test/storage/test_s3.py",
@@ -26,6 +28,13 @@ RUN_ELSEWHERE = {
 
 def blocks_of(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+
+
+def assert_example_holds(kind, names):
+    """Runs the example in a class's own docstring."""
+    test = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(test, out=(report := []).append)
+    assert attempted and not failed, "".join(report)
 
 
 def setting(folder):

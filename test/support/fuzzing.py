@@ -1,6 +1,6 @@
 """Feeding the readers files that are wrong but rightly sealed, as a hostile writer would.
 
-`python -m test.support.fuzzing manifest|state|plan SECONDS` goes on for that long.
+`python -m test.support.fuzzing manifest|state|pin|plan SECONDS` goes on for that long, in 4 GB.
 """
 
 import copy
@@ -149,6 +149,8 @@ class LogFuzzer:
             td.load_state_dict,
             lambda _: subscriber.poll(),
             self.restore,
+            lambda path: list(td.changes(path, since=draw.choice([None, 1]))),
+            lambda path: td.pin(path, "serving", 1),
         ):
             try:
                 read(self.log)
@@ -196,6 +198,43 @@ class StateFuzzer(LogFuzzer):
         return rewrite_file(file, safetensors.torch.save(tensors))
 
 
+class PinFuzzer(LogFuzzer):
+    def try_once(self, draw):
+        shutil.rmtree(self.log, ignore_errors=True)
+        shutil.copytree(self.folder / "published", self.log)
+        subscriber = td.Subscriber(self.log, Towers(rows=50, width=2, norm=True))
+        subscriber.poll(), td.pin(self.log, "serving", draw.randrange(2))
+        self.spoil(draw)
+        for read in (
+            lambda _: subscriber.poll() is not None and not (subscriber.error or subscriber.lag),
+            lambda path: td.load_state_dict(path, "serving"),
+            lambda path: td.pin(path, "other", "serving") + 1,
+            lambda path: list(td.changes(path, since=draw.choice([None, "serving"]))) or True,
+            td.list_versions,
+        ):
+            try:
+                yield bool(read(self.log))
+            except td.TorchDeltaError:
+                yield False
+        yield main(["gc", str(self.log), "--keep", "1"]) == 0
+
+    def spoil(self, draw):
+        pin = read_manifest(file := self.log / "pins/serving.json")
+        if (kind := draw.randrange(6)) == 0:  # The manifest of its rollback.
+            part = self.log / pin["rollback"]["part"]["path"]
+            part.write_bytes(content := as_text(mutated(json.loads(part.read_bytes()), draw), draw))
+            pin["rollback"]["part"].update(facts(content))
+            return with_checksum(file, json.dumps(pin).encode())
+        if kind == 1:
+            file, pin = (
+                self.log / f"deleting-{'0' * 16}.json",
+                {"format": 2, "numbers": [1, 2, 3, 4]},
+            )
+        elif kind == 2:
+            file = self.log / f"pins/{'0' * 16}.hold"
+        return with_checksum(file, as_text(mutated(pin, draw), draw))
+
+
 class PlanFuzzer:
     def __init__(self, folder):
         self.store, self.context = td.PlanStore(folder), {"ranks": 2, "tables": {"a": [4, 8]}}
@@ -215,10 +254,11 @@ class PlanFuzzer:
         yield main(["plans", str(self.store.path)]) == 0
 
 
-FUZZERS = {"manifest": ManifestFuzzer, "state": StateFuzzer, "plan": PlanFuzzer}
+FUZZERS = {"manifest": ManifestFuzzer, "state": StateFuzzer, "pin": PinFuzzer, "plan": PlanFuzzer}
 
 
 def fuzz_for(name, seconds, first_seed=1_000_000):
+    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     logging.disable()
     warnings.simplefilter("ignore")
     report, outcomes, findings, slowest = sys.stdout, Counter(), Counter(), 0

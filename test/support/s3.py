@@ -14,7 +14,7 @@ import s3fs
 
 from test.support.ranks import free_ports, wait_until
 
-STATUSES = {"busy": 503, "unheard of": 418}
+STATUSES = {"busy": 503, "unheard of": 418, "no upload": 404}
 KEYS = {"key": "dummy", "secret": "dummy"}
 
 
@@ -78,8 +78,9 @@ class Server:
 class Relay:
     """Passes connections on to `port`. `fault` sees what a client sends, and may name a fault.
 
-    "refuse" hangs up instead, one of STATUSES answers so, "hang" says nothing, and "lose the
-    answer" lets the request through first. `fired` lists the faults, and `requests` all heads.
+    "refuse" hangs up instead, one of STATUSES answers so, "hang" says nothing, "no upload"
+    denies one as AWS does, and "lose the answer" lets the request through first.
+    `fired` lists the faults, and `requests` all heads.
     """
 
     def __init__(self, port):
@@ -115,9 +116,10 @@ class Relay:
                 if fault == "hang":
                     return
                 if fault in STATUSES:
+                    body = b"<Error><Code>NoSuchUpload</Code></Error>" * (fault == "no upload")
                     client.sendall(
-                        b"HTTP/1.1 %d No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-                        % STATUSES[fault]
+                        b"HTTP/1.1 %d No\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s"
+                        % (STATUSES[fault], len(body), body)
                     )
                 if fault in ("refuse", *STATUSES):
                     break

@@ -8,6 +8,7 @@ from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTra
 from torchrec.distributed.train_pipeline import TrainPipelineBase, TrainPipelineSparseDist
 
 import torchdelta as td
+from test.support.docs import assert_example_holds, setting
 from test.support.models import assert_same
 from test.support.ranks import logged, run_ranks
 from test.torchrec.models import KEYS, SIZE, Setup, local_state, train_step, whole_state
@@ -199,3 +200,18 @@ def rewinding(rank, path, kind):
 @pytest.mark.parametrize("kind", [TrainPipelineBase, TrainPipelineSparseDist])
 def test_a_pipeline_goes_back_with_a_restore_inside_its_loop(tmp_path, kind):
     run_ranks(2, rewinding, tmp_path, kind)
+
+
+def docstring_example(_, folder):
+    names, (model, optimizer) = setting(folder), Setup("table").build()
+    names |= {
+        "model": model,
+        "optimizer": optimizer,
+        "ModelDeltaTrackerTrec": ModelDeltaTrackerTrec,
+    }
+    assert_example_holds(TrecTracker, names)
+    assert len(td.list_versions("runs/ckpt")) == 1
+
+
+def test_the_references_example(tmp_path):
+    run_ranks(1, docstring_example, tmp_path)

@@ -6,7 +6,9 @@ import os
 import signal
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -24,7 +26,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchdelta as td
 import torchdelta.lightning
-from test.support.docs import blocks_of
+from test.support.docs import assert_example_holds, blocks_of
 from test.support.logs import steps
 from test.support.loops import Boom
 from test.support.models import Towers, assert_same, snapshot
@@ -430,7 +432,7 @@ def test_a_pin_a_best_model_beside_ours_and_a_second_fit(tmp_path):
     program, module = Program(options={"val_check_interval": 3}), Module()
     (trainer := program.trainer([ours, theirs, Best()])).fit(module, **program.data(1))
     found = [(each.step, each.pins) for each in td.list_versions(tmp_path / "ckpt")]
-    assert found == [(3, ("at3",)), (6, ("at6",)), (12, ()), (18, ())]
+    assert found == [(3, ("at3",)), (6, ()), (6, ("at6",)), (12, ()), (18, ())]
     assert trainer.checkpoint_callback is theirs
     with pytest.raises(ValueError, match="would undo any change since"):
         trainer.fit(module, **program.data(1))
@@ -471,6 +473,20 @@ def manual_example(_, folder):
     names = {"module": Module(), "loader": DataLoader(Negatives(24), 4)}
     exec(blocks_of("lightning")[0], names)
     assert steps("runs/ckpt")[-1] == steps("runs/serve")[-1] == 18
+
+
+def docstring_examples(_, folder):
+    os.chdir(folder)
+    for kind in (DeltaCheckpoint, DeltaPublisher):
+        trainer = partial(pl.Trainer, accelerator="cpu", enable_progress_bar=False)
+        quiet = SimpleNamespace(Trainer=partial(trainer, enable_model_summary=False))
+        names = {"L": quiet, "module": Module(), "loader": DataLoader(Negatives(24), 4)}
+        assert_example_holds(kind, names)
+    assert steps("runs/ckpt")[-1] == steps("runs/serve")[-1] == 12
+
+
+def test_the_references_examples(tmp_path):
+    run_ranks(1, docstring_examples, tmp_path)
 
 
 def test_the_manuals_example(tmp_path):

@@ -140,6 +140,10 @@ class VersionHook(Hook):
         return type(self).__call__ is VersionHook.__call__
 
     @property
+    def _has_named_data(self) -> bool:
+        return self._stage is not None and controller_of(self._stage).position.data_id is not None
+
+    @property
     def _has_own_reasons(self) -> bool:
         return self._schedule.is_timed
 

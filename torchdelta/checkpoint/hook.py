@@ -61,6 +61,15 @@ class DeltaCheckpointing(VersionHook):
         timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
         memory_budget: The bytes that this rank may take for copies, to write them behind training.
             By default, its share of half the free memory.
+
+    Examples:
+        >>> checkpoints = td.DeltaCheckpointing("runs/ckpt", tracker, every=2, keep=3)
+        >>> with td.FullSync(loader, tracker=tracker, hooks=[checkpoints]) as batches:
+        ...     checkpoints.restore(batches)
+        ...     for batch in batches:
+        ...         train_step(batch)
+        >>> [(version.step, version.kind) for version in td.list_versions("runs/ckpt")]
+        [(2, 'base'), (4, 'delta')]
     """
 
     def __init__(
@@ -109,8 +118,7 @@ class DeltaCheckpointing(VersionHook):
     def due(self, boundary: Boundary) -> bool:
         self._told_at, is_due = self._gradients.steps, super().due(boundary)
         # The next day's run must be able to tell that this data has ended.
-        is_named = self._stage and controller_of(self._stage).position.data_id is not None
-        return is_due or bool(boundary.end_of_epoch and is_named)
+        return is_due or (boundary.end_of_epoch and self._has_named_data)
 
     def source_failed(self, boundary: Boundary) -> None:
         # Launchers signal the whole process group, which ends a loader's workers.
@@ -141,9 +149,10 @@ class DeltaCheckpointing(VersionHook):
     def pin(self, name: str, step: int | None = None) -> int:
         """Names the present step's version, so that nothing deletes it. Returns that step.
 
-        Collective and blocking, on the training thread. It first saves as `save` does, unless the
-        step is stored. A name in use is moved. With no stage, `step` is by default the last that
-        the hook was given, and raises ValueError if training has gone on since.
+        Collective and blocking, on the training thread. It first saves as `save` does, since the
+        model may have been edited since the step's last checkpoint. A name in use is moved. With
+        no stage, `step` is by default the last that the hook was given, and raises ValueError if
+        training has gone on since.
         """
         name, step = pin_name(name), self._checked_step(step)
         is_told = self._told_at == self._gradients.steps
@@ -152,9 +161,7 @@ class DeltaCheckpointing(VersionHook):
         step = self._step_for(self._step if step is None else step)
         with interrupts.deferred():
             self._wait_for_write(or_warn=True)
-            is_rewound = self._stage and self._rewinds != controller_of(self._stage).rewinds
-            if is_rewound or not (is_told and self._engine.head and self._schedule.is_done(step)):
-                self._save("pin()", step)
+            self._save("pin()", step)
             with self._together("pin()") as coordinator:
                 self._wait_for_write()
                 coordinator.on_leader(partial(self._pin_head, name))
@@ -260,6 +267,13 @@ class DeltaCheckpointing(VersionHook):
             _LONGEST_DEFERRAL,
         )
         return self._save("a checkpoint", boundary.step)
+
+    def _finish(self) -> None:
+        """The next data starts from what the program did after its last batch, too."""
+        if self._stage is None or self._count_steps:  # A trainer ends its epochs before it saves.
+            return
+        if self._has_named_data and not controller_of(self._stage).is_data_finished:
+            self._save("the last checkpoint", None)
 
     def _pass_boundary(self) -> None:
         # Some optimizers have no state before their first step.

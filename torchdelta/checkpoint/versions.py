@@ -21,7 +21,14 @@ logger = logging.getLogger("torchdelta")
 
 @dataclass(frozen=True)
 class Version:
-    """A committed version. `nbytes` counts its own files, of all ranks, and its manifest."""
+    """A committed version. `nbytes` counts its own files, of all ranks, and its manifest.
+
+    Examples:
+        >>> td.DeltaCheckpointing("runs/ckpt", tracker, every=1).pin("best", step=5)
+        5
+        >>> [(each.number, each.step, each.pins) for each in td.list_versions("runs/ckpt")]
+        [(1, 5, ('best',))]
+    """
 
     number: int
     step: int

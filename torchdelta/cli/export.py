@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import secrets
 import shutil
 import sys
@@ -15,6 +14,7 @@ from torchdelta.cli.options import add_log_arguments, local_path, open_log
 from torchdelta.cli.terminal import print_json, progress_bars, size
 from torchdelta.errors import TorchDeltaError
 from torchdelta.snapshot.stored import StoredModel, Tensors
+from torchdelta.storage.local import flush
 from torchdelta.storage.tensors import serialize_blocks
 
 
@@ -25,7 +25,7 @@ def _write_safetensors(tensors: Tensors, file: Path, progress: Callable[[int], N
             output.write(chunk)
             progress(output.tell())
         output.flush()
-        os.fsync(output.fileno())
+        flush(output.fileno())
 
 
 def _write_dcp(tensors: Tensors, folder: Path, progress: Callable[[int], None]) -> None:

@@ -30,6 +30,13 @@ class RocksDBCheckpointHandle:
 
     That handle owns the directory, and deletes it on `release()` or when it is collected. One that
     is built from a path, or sent to another process, only reads it. Any thread may use a handle.
+
+    Examples:
+        >>> table = td.KVEmbedding("runs/items", 32)
+        >>> with table.create_checkpoint() as handle:
+        ...     _ = table(torch.tensor([11]))
+        ...     len(td.KVTensor(td.RocksDBCheckpointHandle(handle.path)).ids())
+        0
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -76,6 +83,13 @@ class KVTensor:
     """One rank's rows as they were when `handle` was taken. It keeps the handle alive.
 
     All calls are local, may come from any thread, and raise TorchDeltaError after a release.
+
+    Examples:
+        >>> table = td.KVEmbedding("runs/items", 32)
+        >>> _ = table(torch.tensor([12, 11]))
+        >>> view = td.KVTensor(table.create_checkpoint())
+        >>> view.ids(), view[torch.tensor([11])].shape
+        (tensor([11, 12]), torch.Size([1, 32]))
     """
 
     def __init__(self, handle: RocksDBCheckpointHandle) -> None:

@@ -21,6 +21,13 @@ class KVEmbedding(KVTable):
 
     Raises TorchDeltaError if the database is locked or was made with other settings. In a job of
     several ranks that comes from `td.shard`, or else from the first use.
+
+    Examples:
+        >>> table = td.KVEmbedding("runs/items", 32, optimizer="adam", lr=0.01)
+        >>> table(torch.tensor([11, 12])).sum().backward()
+        >>> table.read_records(torch.tensor([11])).shape
+        torch.Size([1, 97])
+        >>> table.close()
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -29,7 +36,14 @@ class KVEmbedding(KVTable):
 
 
 class KVEmbeddingBag(Bags, KVTable):
-    """A KVEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
+    """A KVEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`.
+
+    Examples:
+        >>> table = td.KVEmbeddingBag("runs/tags", 32, mode="mean")
+        >>> table(torch.tensor([[5, 9], [5, 2**50]])).shape
+        torch.Size([2, 32])
+        >>> table.close()
+    """
 
     def __init__(
         self,

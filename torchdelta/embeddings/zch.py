@@ -19,6 +19,11 @@ class ZchEmbedding(ZchTable):
     An id hashes to one of `num_buckets` ranges of rows. A full bucket evicts by `eviction`: "lru",
     "lfu", or None to refuse. The new owner's row is uniform within `init_range` of zero, drawn from
     its id and `seed`, and its optimizer state starts afresh.
+
+    Examples:
+        >>> table = td.ZchEmbedding(100_000, 32)
+        >>> table(torch.tensor([-7, 2**62])).shape
+        torch.Size([2, 32])
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -27,7 +32,13 @@ class ZchEmbedding(ZchTable):
 
 
 class ZchEmbeddingBag(Bags, ZchTable):
-    """A ZchEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`."""
+    """A ZchEmbedding that pools, with the `mode` and `include_last_offset` of `nn.EmbeddingBag`.
+
+    Examples:
+        >>> table = td.ZchEmbeddingBag(10_000, 32, mode="sum")
+        >>> table(torch.tensor([5, 9, 5]), offsets=torch.tensor([0, 1])).shape
+        torch.Size([2, 32])
+    """
 
     def __init__(
         self,
@@ -43,7 +54,13 @@ class ZchEmbeddingBag(Bags, ZchTable):
 
 
 class ZchEmbeddingCollection(nn.Module):
-    """Named ZCH tables. Each is a submodule under its name, and also `collection[name]`."""
+    """Named ZCH tables. Each is a submodule under its name, and also `collection[name]`.
+
+    Examples:
+        >>> tables = td.ZchEmbeddingCollection({"users": td.ZchEmbedding(1000, 32)})
+        >>> tables({"users": torch.tensor([-7])})["users"].shape
+        torch.Size([1, 32])
+    """
 
     def __init__(self, tables: Mapping[str, ZchTable]) -> None:
         super().__init__()

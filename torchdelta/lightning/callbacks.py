@@ -95,6 +95,11 @@ class DeltaCheckpoint(_HookCallback, Checkpoint):
         strict: With False, the restore takes what fits by name, and tables may have grown.
         timeout: The seconds that ranks wait for each other's batch.
         options: `keep`, `extra` and the others of DeltaCheckpointing.
+
+    Examples:
+        >>> from torchdelta.lightning import DeltaCheckpoint
+        >>> trainer = L.Trainer(max_epochs=2, callbacks=[DeltaCheckpoint("runs/ckpt", every=100)])
+        >>> trainer.fit(module, loader)
     """
 
     _kind, _prefix = DeltaCheckpointing, "delta_checkpoint"
@@ -139,6 +144,11 @@ class DeltaPublisher(_HookCallback):
         every: A number of optimizer steps, or a timedelta. An epoch's end is published too.
         timeout: The seconds that ranks wait for each other's batch.
         options: `dtype`, `keep` and the others of DeltaPublish.
+
+    Examples:
+        >>> from torchdelta.lightning import DeltaPublisher
+        >>> trainer = L.Trainer(max_epochs=2, callbacks=[DeltaPublisher("runs/serve", every=10)])
+        >>> trainer.fit(module, loader)
     """
 
     _kind, _prefix = DeltaPublish, "delta_publisher"

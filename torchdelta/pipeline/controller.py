@@ -244,7 +244,7 @@ class Controller:
             self._later = self._unfinished = None
             self._loaded_step, name = position.step, self._data_id
             self.has_moved_on = name not in (None, position.data_id, *position.finished)
-            if name is not None and name != position.data_id:
+            if name is not None and (self.has_moved_on or name in position.finished):
                 if name in position.finished:
                     self._later = copy.deepcopy(dict(state))
                 elif position.is_inside_epoch:
@@ -294,6 +294,7 @@ class Controller:
         is_trainer = threading.get_ident() == self._loop_thread and not self.runner.running
         try:
             if is_trainer and self.runtime.is_live and not (error or sys.exc_info()[1]):
+                self._move_to(self.position.closed())
                 self.runner.finish()
         except BaseException as failure:
             error = failure

@@ -22,7 +22,19 @@ BEFORE_HOOKS = ""
 
 @dataclass(frozen=True)
 class Boundary:
-    """The moment after `step`, counted from 1 over all epochs, and before the next."""
+    """The moment between two steps, at which hooks run.
+
+    Attributes:
+        step: The step that has ended, counted from 1 over all epochs.
+        epoch: The epochs that have ended before it.
+        end_of_epoch: Whether the data has ended too. That step then has had one boundary already.
+
+    Examples:
+        >>> list(td.FullSync(["only batch"], hooks=[print]))
+        Boundary(step=1, epoch=0, end_of_epoch=False)
+        Boundary(step=1, epoch=0, end_of_epoch=True)
+        ['only batch']
+    """
 
     step: int
     epoch: int
@@ -33,6 +45,18 @@ class Hook(ABC):
     """Work at boundaries. It runs on the training thread of every rank, with the clocks stopped.
 
     If it raises on one rank, the others get PeerFailedError before any goes on.
+
+    Examples:
+        >>> class Evaluate(td.Hook):
+        ...     def due(self, boundary):
+        ...         return boundary.end_of_epoch
+        ...
+        ...     def __call__(self, boundary):
+        ...         print("evaluating after step", boundary.step)
+        >>> with td.FullSync(loader, hooks=[Evaluate()]) as batches:
+        ...     for batch in batches:
+        ...         train_step(batch)
+        evaluating after step 4
     """
 
     predictable = False
@@ -155,7 +179,9 @@ class HookRunner:
                 hook.source_failed(boundary)
 
     def finish(self) -> None:
-        for hook in () if self._closed else self.hooks.values():
+        # A last checkpoint leaves no boundary at which the others could catch up.
+        ordered = sorted(self.hooks.values(), key=lambda hook: not hook.catches_up)
+        for hook in () if self._closed else ordered:
             hook._finish()
 
     def close(self, *, quietly: bool) -> None:

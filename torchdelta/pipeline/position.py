@@ -89,7 +89,7 @@ Opening = Generator[Progress, None, Iterator[Fetched]]
 class Position(NamedTuple):
     """`passes` counts those begun, finished or not. `seed` is for sources that we seed.
 
-    All but `step` are of the data named `data_id`. `finished` has each earlier name's epochs.
+    All but `step` are of the data named `data_id`. `finished` has each finished name's epochs.
     """
 
     step: int = 0
@@ -113,6 +113,12 @@ class Position(NamedTuple):
         epochs = self.epoch + (self.phase is not Phase.BEFORE)
         done = {} if self.data_id is None else {self.data_id: epochs}
         return Position(self.step, data_id=data_id, finished={**self.finished, **done})
+
+    def closed(self) -> Position:
+        """That of a run which has ended well. If that is between epochs, its data is finished."""
+        if self.data_id is None or self.phase is not Phase.BEFORE or not self.epoch:
+            return self
+        return self._replace(finished={**self.finished, self.data_id: self.epoch})
 
     def next_epoch(self) -> Position:
         return self._replace(epoch=self.epoch + 1, phase=Phase.BEFORE)

@@ -192,11 +192,18 @@ class FullSync(Stage, IterDataPipe[Any]):
         hooks: Run in order at each boundary for which they are due.
         prefetch: How many batches to fetch ahead. With 0, each is fetched on demand. By default it
             is 4 for a source where that cannot change what the loop sees, and else 0.
-        group: The ranks that take part; by default all.
+        group: The ranks that take part; by default all. Only they build the stage.
         pause_timeout: The seconds for which pauses and hooks may hold up one step.
         auto_boundary: False for a trainer that pulls batches ahead and calls `step_done()`.
         data_id: Names this run's data, such as a date. A restore under a new name starts epoch 0
             of it, and one under a name that was finished trains nothing.
+
+    Examples:
+        >>> with td.FullSync(loader, timeout=60) as batches:
+        ...     for batch in batches:
+        ...         train_step(batch)
+        >>> batches.step, batches.epoch
+        (4, 1)
     """
 
     def __iter__(self) -> Iterator[Any]:

@@ -21,6 +21,12 @@ class PlanStore:
     """A directory of plans on any fsspec file system. Plans and contexts are plain JSON.
 
     No call is collective, and any thread or process may make one.
+
+    Examples:
+        >>> store = td.PlanStore("runs/plans")
+        >>> name = store.save("ranker", {"users": [0, 1]}, {"ranks": 2})
+        >>> store.load("ranker", {"ranks": 2})
+        {'users': [0, 1]}
     """
 
     def __init__(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from torchdelta.storage.owners import Owners, TableTensors
 from torchdelta.storage.pins import SERVING, Pins
 from torchdelta.storage.read_plan import VersionKey, walk
 
+_CURSOR = re.compile(r"([0-9]{1,10})@(\w+)")
+
 
 class TableChange(NamedTuple):
     """Some rows of one table, on the CPU. Apply `whole`, then `evicted`, and then the rows.
@@ -32,6 +35,13 @@ class TableChange(NamedTuple):
         rows: Their values, in the model's own type.
         evicted: The raw ids that no longer have a row.
         whole: Whether to forget all that you have of the table. Its rows follow, from here on.
+
+    Examples:
+        >>> td.DeltaPublish("runs/serve", tracker, every=1).publish()
+        True
+        >>> users = next(td.changes("runs/serve")).tables["users"]
+        >>> users.whole, users.rows.shape
+        (True, torch.Size([2000, 8]))
     """
 
     ids: torch.Tensor
@@ -44,35 +54,49 @@ class TableChange(NamedTuple):
 class Change:
     """A version's changes to its `tables`, or if those are large, a part of them.
 
-    Once you have applied the one that `is_last` of its version, its `step` is your next `since`.
+    Attributes:
+        step: The version's. A trainer that was restored may publish a step again.
+        tables: By name. Tied tables come once.
+        cursor: Text to keep, as the `since` of the next call. It is None until a version's last
+            part, since whole tables must follow one that was applied only in part.
+
+    Examples:
+        >>> td.DeltaPublish("runs/serve", tracker, every=1).publish(7)
+        True
+        >>> [(each.step, sorted(each.tables)) for each in td.changes("runs/serve")]
+        [(7, ['items', 'users'])]
     """
 
     step: int
     tables: dict[str, TableChange]
-    is_last: bool
+    cursor: str | None
 
 
 def changes(
     path: PathLike, since: int | str | None = None, *, storage_options: StorageOptions = None
 ) -> Iterator[Change]:
-    """What has changed after a step or a pin, up to the version that replicas serve now.
+    """What has changed after a cursor, a pin or a step, up to the version that replicas serve now.
 
     Local, and in bounded memory. With no `since`, or if the versions after it are gone or lead back
-    in steps, it gives whole tables. Raises CheckpointError if a file is damaged, or is deleted
-    while it reads: call it again with the same `since`.
+    in steps, it gives whole tables. After a step that was published twice, changes may repeat.
+    Raises CheckpointError if a file is damaged, or is deleted while it reads.
     """
-    optional_step(since, "since")
-    return _changes(VersionLog(path, storage_options), since)
+    origin: VersionKey | int | str | None
+    if isinstance(since, str) and (found := _CURSOR.fullmatch(since)):
+        origin = int(found[1]), found[2]
+    else:
+        origin = optional_step(since, "since")
+    slots = since.slots if isinstance(since, _Cursor) else _Slots()
+    return _changes(VersionLog(path, storage_options), origin, slots)
 
 
-class _Step(int):
-    """Also says which version is meant, since a trainer that was restored repeats steps."""
+class _Cursor(str):
+    """While it stays in memory, it spares the next call reading all owners again."""
 
-    key: VersionKey
     slots: _Slots
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+        return str, (str(self),)
 
 
 class _Slots:
@@ -83,28 +107,42 @@ class _Slots:
         self.owners: dict[str, Owners] = {}
 
 
-def _changes(log: VersionLog, since: int | str | None) -> Iterator[Change]:
+def _changes(
+    log: VersionLog, origin: VersionKey | int | str | None, slots: _Slots
+) -> Iterator[Change]:
     pins = Pins(log)
+    if isinstance(origin, str):
+        origin = pins.version_of(origin, pins.get(origin)).key
     if serving := pins.get(SERVING):
         target = pins.version_of(SERVING, serving)
+        origin = None if isinstance(origin, int) and _may_be_later(log, target, origin) else origin
     elif (newest := log.newest()) is not None:
         target = log.manifest(newest)
     else:
         return
-    origin = since.key if isinstance(since, _Step) else since
-    origin = pins.version_of(origin, pins.get(origin)).key if isinstance(origin, str) else origin
-    slots = since.slots if isinstance(since, _Step) else _Slots()
     numbers = None if origin is None else _numbers_after(log, target, origin)
+    known = set[str]()
+    with suppress(Unusable):
+        if isinstance(origin, tuple) and numbers != []:
+            known = set(_tables_of(log.manifest(origin[0])))
     for version in [target] if numbers is None else map(log.manifest, numbers):
-        step = _Step(version.step)
-        step.key, step.slots = version.key, slots
-        tables: dict[str, TableChange] = {}
+        dropped, known = known - _tables_of(version).keys(), set(_tables_of(version))
+        none = torch.from_numpy(no_ints())
+        tables = dict.fromkeys(dropped, TableChange(none, none.float()[:, None], none, whole=True))
         for name, part in _parts(log, version, slots, is_delta=numbers is not None):
             if name in tables or sum(t.rows.nbytes for t in tables.values()) >= CONFIG.block_bytes:
-                yield Change(step, tables, is_last=False)
+                yield Change(version.step, tables, None)
                 tables = {}
             tables[name] = part
-        yield Change(step, tables, is_last=True)
+        cursor = _Cursor(f"{version.number}@{version.id}")
+        cursor.slots = slots
+        yield Change(version.step, tables, cursor)
+
+
+def _may_be_later(log: VersionLog, pinned: Manifest, step: int) -> bool:
+    """Whether that step may be of a run that has gone back since, and so be no ancestor."""
+    later = (each for each in log.manifests() if each.number > pinned.number)
+    return step != pinned.step or any(each.step == step for each in later)
 
 
 def _numbers_after(log: VersionLog, target: Manifest, origin: VersionKey | int) -> list[int] | None:

@@ -17,7 +17,9 @@ from torchdelta.arguments import magnitude
 from torchdelta.checkpoint.base import VersionHook
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.hooks import Boundary
+from torchdelta.pipeline.stage import controller_of
 from torchdelta.snapshot.local_plan import PUBLICATION
+from torchdelta.snapshot.quota import RowQuota
 from torchdelta.storage.codecs import CODECS
 from torchdelta.storage.directory import PathLike, StorageOptions
 from torchdelta.storage.tensors import dtype_name
@@ -46,6 +48,14 @@ class DeltaPublish(VersionHook):
             nothing is published, and the rows stay dirty.
         budget: The share of each table's rows that a delta may have, those that moved most. The
             others wait. Closing the publisher sends them all, and so is collective.
+
+    Examples:
+        >>> publisher = td.DeltaPublish("runs/serve", tracker, every=1, dtype="int8", keep=20)
+        >>> with td.FullSync(loader, tracker=tracker, hooks=[publisher]) as batches:
+        ...     for batch in batches:
+        ...         train_step(batch)
+        >>> publisher.stats()["versions"]
+        4
     """
 
     catches_up = True
@@ -101,8 +111,10 @@ class DeltaPublish(VersionHook):
         return self._maybe_write(step)
 
     def close(self) -> None:
+        """Sends any rows that a budget has held back, and then waits for the last write."""
+        has_peers = self._stage is None or controller_of(self._stage).runtime.is_live
         try:
-            if not (self._stage or sys.exc_info()[1]):
+            if has_peers and not sys.exc_info()[1]:
                 self._finish()
         finally:
             super().close()
@@ -111,30 +123,30 @@ class DeltaPublish(VersionHook):
         return self._publish(boundary.step, boundary)
 
     def _finish(self) -> None:
-        quota = self._engine.quota
-        if quota is None or self._closed:
-            return
-        with (
-            interrupts.deferred(),
-            self._together("the last version", confirm=False) as coordinator,
-        ):
+        if self._engine.quota and not self._closed:
+            self._send_waiting_rows(self._engine.quota)
+        if self._has_named_data:  # Its job is not done until this is durable.
+            self.wait()
+
+    def _send_waiting_rows(self, quota: RowQuota) -> None:
+        with interrupts.deferred(), self._together("the last version", confirm=False) as ranks:
             self._wait_for_write()
             step = self._step_for(self._step)
-            is_behind = quota.has_waiting_rows or not self._schedule.is_done(step)
-            is_needed = coordinator.exchange(bool(self._engine.head) and is_behind, any)
-        if is_needed and not (self._is_shut and self._schedule.is_done(step)):
-            quota.is_lifted = True
-            try:
-                self._publish(step, asks=not self._schedule.is_done(step))
+            is_behind = quota.has_waiting_rows or self._is_shut or not self._schedule.is_done(step)
+            is_needed = ranks.exchange(bool(self._engine.head) and is_behind, any)
+        quota.is_lifted = True
+        try:
+            if is_needed:
+                self._publish(step)
                 self.wait()
-            finally:
-                quota.is_lifted = False
+        finally:
+            quota.is_lifted = False
 
     def _write_now(self, step: int) -> None:
         self._publish(step)
 
-    def _publish(self, step: int | None, at: Boundary | None = None, *, asks: bool = True) -> bool:
-        if not (self._gate and asks):
+    def _publish(self, step: int | None, at: Boundary | None = None) -> bool:
+        if self._gate is None:
             return self._write("publishing", step)
         with interrupts.deferred(), self._together("the gate", confirm=False) as coordinator:
             if step is None and not self._stage:

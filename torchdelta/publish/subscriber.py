@@ -52,6 +52,14 @@ class Subscriber:
 
     Attributes:
         error: Why the version that is due is not the one served, or None.
+
+    Examples:
+        >>> td.DeltaPublish("runs/serve", tracker, every=1).publish(7)
+        True
+        >>> with td.Subscriber("runs/serve", serving_model).follow() as subscriber:
+        ...     with subscriber.read() as replica:
+        ...         subscriber.step, replica.users.weight.equal(model.users.weight)
+        (7, True)
     """
 
     def __init__(

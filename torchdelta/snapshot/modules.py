@@ -141,6 +141,8 @@ def reshape(
             live.grad, live.data = None, live.data.new_empty(stored.shape)
             if is_torch_table(module):
                 module.num_embeddings = len(stored)  # type: ignore[assignment]
+            elif isinstance(module, nn.Linear):
+                module.out_features = len(stored)
             continue
         if torch.is_tensor(stored) and not is_lazy(stored) and stored.is_meta:
             stored = blank(Spec.of(stored))

@@ -22,7 +22,7 @@ from torchdelta.storage.owners import Owners, TableTensors
 from torchdelta.tracking.listeners import WeakHook
 
 _PROJECTIONS = 4
-_OLDEST_SHARE = 1 / 8  # Of the quota, which goes by age, so that no row waits for ever.
+_OLDEST_EIGHTHS = 1  # Of the quota, which go by age, so that no row waits for ever.
 _BLOCK_ROWS = 1 << 16
 _LEAST_MERGE = 1 << 16
 
@@ -87,7 +87,7 @@ class _Table:
         self.waiting, self._ages, self._scores = no_ints(), no_ints(), np.empty(0, np.float32)
         self._unconfirmed, self._kind = no_ints(), _kind(entry)
         self._moves: list[tuple[Ints, Floats]] = []
-        self._moved = 0
+        self._moved = self._owed = 0
         self._sketches: torch.Tensor | None = None
         self._owners: Owners | None = None
         if entry.records:
@@ -122,7 +122,7 @@ class _Table:
         others = np.flatnonzero(~is_chosen)
         if len(others) <= quota:
             return self.waiting
-        oldest = math.ceil(quota * _OLDEST_SHARE)
+        oldest, self._owed = divmod(self._owed + quota * _OLDEST_EIGHTHS, 8)
         for count, keys in [(oldest, self._ages.astype(np.float32)), (quota - oldest, scores)]:
             others = np.flatnonzero(~is_chosen)
             is_chosen[others[np.argpartition(-keys[others], count)[:count]]] = True

@@ -63,7 +63,7 @@ class Chain:
         self._rank, self._own = rank, self._state_file(rank)
         self._held: list[list[Chunk] | None] = []
         self._id_spans: dict[tuple[int, str], tuple[int, int]] = {}
-        self._is_pinned = pinned or not log.directory.is_local
+        self._is_pinned = pinned or not log.directory.maps_files
         if checked:
             self.check()
 
@@ -179,7 +179,7 @@ class Chain:
                 self._id_spans[index, metadata.ids] = int(ids[0]), int(ids[-1])
         if not self._is_pinned:
             return None
-        if self.log.directory.is_local and file.nbytes > _REMAPPED_FROM_BYTES:
+        if self.log.directory.maps_files and file.nbytes > _REMAPPED_FROM_BYTES:
             entries = self.log.load(file, check=False)  # Lets go of the pages that were read.
         return [Chunk.of(metadata, entries, self.manifest) for metadata in file.chunks]
 

@@ -19,6 +19,11 @@ class Directory(ABC):
 
     is_local: bool
 
+    @property
+    @abstractmethod
+    def maps_files(self) -> bool:
+        """Whether `load` maps the file itself, and so is cheap to repeat, or else copies it."""
+
     def __init__(self, root: str) -> None:
         self.root = root.rstrip("/")
 
@@ -70,6 +75,9 @@ class Directory(ABC):
 
     @abstractmethod
     def remove_if_empty(self, folder: str) -> None: ...
+
+    def remove_leftover(self, folder: str) -> None:  # noqa: B027
+        """Tries harder, for a folder that is still listed after its files were removed."""
 
 
 def check_limit(size: int, limit: int) -> None:

@@ -10,17 +10,23 @@ import secrets
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import xxhash
 
+from torchdelta.errors import CheckpointError
 from torchdelta.storage.directory import Chunks, Directory, PathLike, check_limit, check_size
-from torchdelta.storage.mapping import map_tensors
+from torchdelta.storage.mapping import map_copy, map_tensors
 from torchdelta.storage.tensors import DIRECT_BYTES, PAGE_BYTES
 
 _BLOCK_BYTES, _MOST_WRITTEN = 2 << 20, 16 << 20
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+# On these, another host can take a file from under its mapping, and reading that is SIGBUS.
+_SHARED_KINDS = ("nfs", "cifs", "smb", "fuse", "macfuse", "9p", "virtiofs", "afs", "webdav")
 
 
 class LocalDirectory(Directory):
@@ -29,6 +35,13 @@ class LocalDirectory(Directory):
     def __init__(self, root: str) -> None:
         super().__init__(root)
         self._spare_blocks: list[mmap.mmap] = []
+
+    @cached_property
+    def maps_files(self) -> bool:
+        root = Path(os.path.realpath(self.root))
+        kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+        kind = next((kinds[folder] for folder in (root, *root.parents) if folder in kinds), "")
+        return not kind.startswith(_SHARED_KINDS)
 
     def names(self, folder: str = "") -> list[str]:
         try:
@@ -54,7 +67,14 @@ class LocalDirectory(Directory):
 
     def load(self, name: str, nbytes: int, checksum: str | None) -> dict[str, torch.Tensor]:
         check_size(self._size_of_file(name), nbytes)
-        return map_tensors(self.path(name), checksum)
+        if self.maps_files:
+            return map_tensors(self.path(name), checksum)
+        with open(self.path(name), "rb") as file:
+
+            def read(start: int, stop: int) -> bytes:
+                return os.pread(file.fileno(), stop - start, start)
+
+            return map_copy(self.path(name), nbytes, checksum, read)
 
     def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
         digest, size = xxhash.xxh3_64(), 0
@@ -65,7 +85,7 @@ class LocalDirectory(Directory):
                 _set_direct(descriptor, len(block) % PAGE_BYTES == 0)
                 _write_all(descriptor, block)
                 size += len(block)
-            os.fsync(descriptor)
+            flush(descriptor)
         return size, digest.hexdigest()
 
     def commit(
@@ -76,10 +96,10 @@ class LocalDirectory(Directory):
             with self._create(temporary) as descriptor:
                 _write_all(descriptor, memoryview(content))
                 if durable:
-                    os.fsync(descriptor)
+                    flush(descriptor)
             if durable:  # The names of the files that this one vouches for must be safe first.
                 _sync(os.path.dirname(final))
-            (os.replace if replace else _rename_if_free)(self.path(temporary), final)
+            (_rename if replace else _rename_if_free)(self.path(temporary), final)
         finally:
             with suppress(OSError):  # The first error says more.
                 self.remove([temporary])
@@ -144,6 +164,18 @@ class LocalDirectory(Directory):
         self._spare_blocks.append(memory)
 
 
+def flush(descriptor: int) -> None:
+    """Makes a file durable. On macOS, `fsync` leaves it in the disk's own cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):  # As on a network share.
+                raise
+    os.fsync(descriptor)
+
+
 def _check_can_exist(root: Path) -> None:
     """A directory that is yet to be made is empty. One that cannot be made is a wrong path."""
     nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
@@ -173,16 +205,32 @@ def _rename_if_free(temporary: str, final: str) -> None:
     try:
         os.link(temporary, final)  # Unlike a rename, this fails if the name is taken.
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+        if error.errno not in _UNSUPPORTED:
             raise
         if os.path.exists(final):  # The best that a file system without hard links allows.
             raise FileExistsError(final) from None
-        os.rename(temporary, final)
+        _rename(temporary, final)
+
+
+def _rename(temporary: str, final: str) -> None:
+    try:
+        os.replace(temporary, final)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        raise CheckpointError(
+            f"cannot commit to {os.path.dirname(final)}, where no file can be renamed "
+            f"({error.strerror}). If a bucket is mounted there, give its URL in place of that "
+            "path, such as s3://BUCKET/PREFIX or gs://BUCKET/PREFIX."
+        ) from error
 
 
 def _sync(folder: PathLike) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # A mounted bucket has no folders to sync.
+            raise
     finally:
         os.close(descriptor)

@@ -249,6 +249,9 @@ class VersionLog:
         self.directory.remove(paths)
         self.directory.remove_if_empty(_folder(number))
 
+    def remove_leftover(self, number: int) -> None:
+        self.directory.remove_leftover(_folder(number))
+
     def _displaced(self) -> CheckpointError:
         return CheckpointError(
             f"another writer has taken over {self}. Stop one of the two runs, or give each a "
@@ -384,10 +387,11 @@ def _trouble(where: str, error: Exception, is_local: bool) -> CheckpointError:
     """Only what is wrong with the file itself may send a reader to an older version."""
     if isinstance(error, Unreachable):
         return Unreachable(str(error))
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
+    code = getattr(error, "errno", None)
+    if isinstance(error, FileNotFoundError | NotADirectoryError) or code == errno.ESTALE:
         return Damaged(f"{where} is missing.")
     # A bad sector. From s3fs, the same number stands for any error that it does not know.
-    is_unreadable = is_local and getattr(error, "errno", None) in (errno.EIO, errno.ELOOP)
+    is_unreadable = is_local and code in (errno.EIO, errno.ELOOP)
     if isinstance(error, ValueError) or is_unreadable:
         return Damaged(f"{where} is damaged: {error}.")
     return Unreachable(f"{where} cannot be read: {error}. Check the store, and your access to it.")

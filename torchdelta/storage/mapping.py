@@ -5,13 +5,19 @@ from __future__ import annotations
 import errno
 import json
 import os
+import tempfile
+from collections.abc import Callable
 
 import safetensors
 import torch
 import xxhash
 
-from torchdelta.errors import describe
+from torchdelta.errors import Unreachable, describe
+from torchdelta.storage.parallel import in_parallel
 from torchdelta.storage.tensors import DTYPE_CODES, checked_spec
+
+PART_BYTES = 8 << 20  # Of a file that travels. S3 takes parts of 5 MiB to 5 GiB.
+PARTS_AT_ONCE = 4
 
 _HASHED_AT_ONCE = 512 << 10
 _DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
@@ -36,6 +42,28 @@ def map_tensors(path: str, checksum: str | None) -> dict[str, torch.Tensor]:
         return {name: _view(data, **entry) for name, entry in header.items()}
     except (safetensors.SafetensorError, RuntimeError, TypeError, LookupError) as error:
         raise ValueError(describe(error).partition("\n")[0]) from error
+
+
+def map_copy(
+    where: str, nbytes: int, checksum: str | None, read: Callable[[int, int], bytes]
+) -> dict[str, torch.Tensor]:
+    """The same for a file that cannot be mapped, of which `read` gives a range of bytes."""
+    with tempfile.NamedTemporaryFile() as copy:
+
+        def fetch(start: int) -> None:
+            part = read(start, min(start + PART_BYTES, nbytes))
+            try:
+                with open(copy.name, "r+b") as file:
+                    file.seek(start)
+                    file.write(part)
+            except OSError as error:
+                raise Unreachable(
+                    f"cannot keep {where} in {tempfile.gettempdir()} ({describe(error)}). Set "
+                    "TMPDIR to a disk with room for the model."
+                ) from error
+
+        in_parallel(fetch, range(0, nbytes, PART_BYTES), PARTS_AT_ONCE)
+        return map_tensors(copy.name, checksum)
 
 
 def _checksum(path: str) -> str:

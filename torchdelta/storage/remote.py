@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import secrets
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import fsspec
@@ -16,24 +16,22 @@ import xxhash
 from fsspec.asyn import sync
 
 from torchdelta.config import CONFIG
-from torchdelta.errors import Unreachable, describe
+from torchdelta.errors import Unreachable
 from torchdelta.storage.directory import Chunks, Directory, check_limit, check_size
-from torchdelta.storage.mapping import map_tensors
+from torchdelta.storage.mapping import PART_BYTES, PARTS_AT_ONCE, map_copy
 from torchdelta.storage.parallel import in_parallel
 from torchdelta.storage.retries import retry
 
 T = TypeVar("T")
 
-PART_BYTES = 8 << 20  # S3 takes parts of 5 MiB to 5 GiB,
-_MOST_PARTS = 10_000  # and so many for a file.
-_PARTS_AT_ONCE = 4
+_MOST_PARTS = 10_000  # That S3 takes for a file.
 _DELETIONS_AT_ONCE = 16
 
 
 class RemoteDirectory(Directory):
     """`connect` makes a client. Each call is retried for `retry_seconds`, then is Unreachable."""
 
-    is_local = False
+    is_local = maps_files = False
 
     def __init__(
         self, connect: Callable[[], tuple[fsspec.AbstractFileSystem, str]], retry_seconds: float
@@ -53,7 +51,9 @@ class RemoteDirectory(Directory):
             if not (folder or self._has_folders):
                 self._check_bucket()
             return []
-        return [entry.rstrip("/").rpartition("/")[2] for entry in entries]
+        # A store may list an empty folder as its own content.
+        paths = (path for entry in entries if (path := entry.rstrip("/")) != self._key(folder))
+        return [path.rpartition("/")[2] for path in paths]
 
     def size(self, name: str) -> int:
         return int(self._call("find", "info", name)["size"])
@@ -76,28 +76,12 @@ class RemoteDirectory(Directory):
 
     def load(self, name: str, nbytes: int, checksum: str | None) -> dict[str, torch.Tensor]:
         check_size(self.size(name), nbytes)
-        # Through a local file, so that reading a model takes no memory of that size.
-        with tempfile.NamedTemporaryFile() as spool:
-
-            def fetch(start: int) -> None:
-                part = self._range(name, start, min(start + PART_BYTES, nbytes))
-                try:
-                    with open(spool.name, "r+b") as file:
-                        file.seek(start)
-                        file.write(part)
-                except OSError as error:
-                    raise Unreachable(
-                        f"cannot keep {self.path(name)} in {tempfile.gettempdir()} "
-                        f"({describe(error)}). Set TMPDIR to a disk with room for the model."
-                    ) from error
-
-            in_parallel(fetch, range(0, nbytes, PART_BYTES), _PARTS_AT_ONCE)
-            return map_tensors(spool.name, checksum)
+        return map_copy(self.path(name), nbytes, checksum, partial(self._range, name))
 
     def write(self, name: str, chunks: Chunks) -> tuple[int, str]:
         content = b"".join(chunks)  # So that the same bytes can be sent again.
         part_bytes = max(PART_BYTES, len(content) // _MOST_PARTS + 1)
-        parts = {"chunksize": part_bytes, "max_concurrency": _PARTS_AT_ONCE}
+        parts = {"chunksize": part_bytes, "max_concurrency": PARTS_AT_ONCE}
         self._put(name, content, **(parts if self._protocol == "s3" else {}))
         return len(content), xxhash.xxh3_64_hexdigest(content)
 
@@ -125,6 +109,12 @@ class RemoteDirectory(Directory):
         if self._has_folders:
             with suppress(OSError):
                 self._fs.rmdir(self._key(folder))
+
+    def remove_leftover(self, folder: str) -> None:
+        if not (self._has_folders or self.names(folder)):
+            for method in ("rm_file", "rmdir"):  # Stores differ in what a folder is.
+                with suppress(Exception):
+                    self._call("delete", method, folder)
 
     @property
     def _fs(self) -> Any:

@@ -33,6 +33,7 @@ class Garbage(NamedTuple):
     versions: list[int]
     files: dict[int, list[str]]
     temporaries: tuple[str, ...] = ()
+    emptied: frozenset[int] = frozenset()
 
 
 class _Vanished(Exception):
@@ -47,6 +48,8 @@ class Retention:
         self._links: dict[int, Manifest] = {}  # Roots, with only what a walk needs.
         self._paths: dict[int, frozenset[str]] = {}
         self._non_finite: dict[int, float] = {}
+        self._emptied: set[int] = set()  # Folders that had only garbage. Some stores keep them.
+        self._leftovers: set[int] = set()
 
     def find(
         self,
@@ -71,6 +74,7 @@ class Retention:
         log, by_writer = self._log, head is not None
         # What came after the writer's head may be a commit that it took for failed, and passed by.
         folders = [number for number in log.folders() if head is None or number <= head]
+        folders = self._without_leftovers(folders)
         known = self._links if by_writer else {}
         committed = [number for number in folders if number in known or log.has(number)]
         if not committed:
@@ -90,10 +94,13 @@ class Retention:
         needed = self._with_ancestors(roots, set(committed))
         named = frozenset().union(*(self._paths_of(n, only_base=by_writer) for n in needed))
         named |= frozenset() if by_writer else self._rollback_paths(pins, needed)
-        files = {}
+        files, emptied = {}, set[int]()
         for number in folders:
             if number <= committed[-1] and not (by_writer and number in needed):
-                paths = [p for p in listed.get(number) or log.our_files(number) if p not in named]
+                ours = listed.get(number) or log.our_files(number)
+                paths = [path for path in ours if path not in named]
+                if number not in needed and paths == ours:
+                    emptied.add(number)
                 if number in needed:
                     paths = [path for path in paths if not self._is_young(path, number == copying)]
                 if paths or number not in needed:
@@ -104,7 +111,7 @@ class Retention:
         notes = [] if by_writer else log.temporary_notes()
         litter = *filterfalse(self._is_recent, notes), *(() if by_writer else self._pins.litter())
         versions = [number for number in reversed(committed) if number not in needed]
-        return Garbage(versions, files, litter)
+        return Garbage(versions, files, litter, frozenset(emptied))
 
     def delete(self, garbage: Garbage, progress: Callable[[int, int], None] | None = None) -> bool:
         """Returns False, and deletes nothing, if one of its versions has been pinned meanwhile."""
@@ -119,7 +126,16 @@ class Retention:
             self._log.remove(number, paths)
             if progress:
                 progress(done, len(garbage.files))
+        self._emptied |= garbage.emptied
         return True
+
+    def _without_leftovers(self, folders: list[int]) -> list[int]:
+        """Each folder that has outlived its files costs a few requests, and then none."""
+        emptied, self._emptied = self._emptied.intersection(folders), set()
+        self._leftovers = self._leftovers.intersection(folders) | emptied
+        for number in emptied:
+            self._log.remove_leftover(number)
+        return [number for number in folders if number not in self._leftovers]
 
     def _is_milestone(self, number: int) -> bool:
         if number not in self._links:

@@ -49,6 +49,9 @@ def retry(work: Callable[[], T], what: str, seconds: float) -> T:
 
 
 def may_pass(error: BaseException) -> bool:
+    # If the answer to an upload's last request is lost, s3fs aborts what has been completed.
+    if "NoSuchUpload" in str(error.__cause__):
+        return True
     if isinstance(error, FileNotFoundError | FileExistsError | PermissionError):
         return False
     if status := _http_status(error) or _http_status(error.__cause__):

@@ -29,6 +29,12 @@ class TrecTracker(DeltaTracker):
         tracker: The ModelDeltaTrackerTrec that tracks `model`.
         model: The DistributedModelParallel.
         optimizer: As for DeltaTracker, like `consumers` and `audit`.
+
+    Examples:
+        >>> from torchdelta.torchrec import TrecTracker
+        >>> tracker = TrecTracker(ModelDeltaTrackerTrec(model), model, optimizer)
+        >>> checkpoints = td.DeltaCheckpointing("runs/ckpt", tracker, every=100)
+        >>> checkpoints.save()
     """
 
     def __init__(

@@ -26,6 +26,12 @@ class TrackingMode(Enum):
         MOMENTUM_LAST: The norm of its optimizer's first moment, before its last update.
         MOMENTUM_DIFF: How much that moment has changed.
         ROWWISE_ADAGRAD: The same, but only for Adagrad's sum of squares.
+
+    Examples:
+        >>> tracker = td.DeltaTracker(model, optimizer, mode=td.TrackingMode.MOMENTUM_LAST)
+        >>> train_step(loader[0])
+        >>> tracker.get_unique()["users"].states.shape
+        torch.Size([8])
     """
 
     ID_ONLY = "id_only"
@@ -44,7 +50,13 @@ class TrackingMode(Enum):
 
 
 class UniqueRows(NamedTuple):
-    """A table's dirty rows: sorted int64 `ids`, and the `states` that its TrackingMode gives."""
+    """A table's dirty rows: sorted int64 `ids`, and the `states` that its TrackingMode gives.
+
+    Examples:
+        >>> _ = model.users(torch.tensor([5]))
+        >>> tracker.get_unique()["users"]
+        UniqueRows(ids=tensor([5]), states=None)
+    """
 
     ids: torch.Tensor
     states: torch.Tensor | None = None
@@ -96,6 +108,14 @@ class ModelDeltaTracker(ABC):
     module's qualified name, and rows by their number in the whole table, however it is sharded.
     A tracker may report too many rows but never too few, and that includes those
     that a restore overwrites.
+
+    Examples:
+        >>> tracker.register("mirror")
+        >>> train_step(loader[0])
+        >>> delta = tracker.take("mirror")
+        >>> delta.ids["users"].equal(loader[0]["user"].unique())
+        True
+        >>> tracker.commit(delta)
     """
 
     model: nn.Module

@@ -51,6 +51,13 @@ class DeltaTracker(ModelDeltaTracker):
         consumers: Names under which to read the dirty rows, each at its own pace.
         audit: Keep a full copy of the tables, and raise TrackingError from `take` for a row that
             changed without being marked.
+
+    Examples:
+        >>> tracker = td.DeltaTracker(model, optimizer)
+        >>> model.users(torch.tensor([7, 3, 7])).sum().backward()
+        >>> optimizer.step()
+        >>> tracker.get_unique_ids()["users"]
+        tensor([3, 7])
     """
 
     def __init__(

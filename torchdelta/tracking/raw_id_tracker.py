@@ -19,6 +19,13 @@ class RawIdTracker(DeltaTracker):
 
     An id that both came and went between two clears is left out, so memory is bounded by the table.
     For one that had no row at the last clear, earlier values are zeros.
+
+    Examples:
+        >>> tables = td.ZchEmbeddingCollection({"users": td.ZchEmbedding(100, 4)})
+        >>> tracker = td.RawIdTracker(tables)
+        >>> _ = tables({"users": torch.tensor([2**40, -7])})
+        >>> tracker.get_raw_ids()["users"].ids.tolist()
+        [-7, 1099511627776]
     """
 
     def get_raw_ids(self, consumer: str = "default") -> dict[str, RawIds]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
@@ -12,28 +12,21 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from dateutil import parser
 from numpy.typing import NDArray
 
 from torchdelta.demo.logs.values import BadCell, parse_numbers
+
+Reader = Callable[[str], datetime]
 
 _NUMBER = re.compile(r"[-+]?[\d.,\s]+([eE][-+]?\d+)?")
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
 # numpy alone would also take "now", and any whole number as a year.
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:[\d:.]+(Z|[-+][\d:]+)?)?)?")
 _CLOCK = re.compile(r"[T,\s]+(?=\d\d?:\d\d)")
-_DAY_FORMATS = [
-    *(
-        separator.join(f"%{field}" for field in order)
-        for order in ("Ymd", "dmY", "mdY", "dmy", "mdy", "ymd")
-        for separator in "-/."
-    ),
-    *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y"),
-]
-_CLOCK_FORMATS = [
-    clock + zone
-    for zone in ("", "%z", " %z", " UTC")
-    for clock in ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S %p", "%I:%M %p")
-]
+_ORDERS = ("ymd", "dmy", "mdy")
+_MONTHS = parser.parserinfo()
+_MIDNIGHT = datetime(1970, 1, 1)
 _CURE = "Correct the row, or pass --date-format"
 
 
@@ -51,56 +44,94 @@ def parse_times(cells: list[str], date_format: str | None) -> NDArray[Any]:
                 warnings.simplefilter("ignore")
                 return np.array(cells, dtype="datetime64[us]")
     elif re.search("%[HIXc]", date_format):
-        return _parse_dates(cells, [date_format])
-    # Apart from its time of day, a log has few distinct dates on which to try each format.
+        return _parse_dates(cells, date_format)
+    # Apart from its time of day, a log has few distinct dates on which to try each order.
     parts = list(map(partial(_CLOCK.split, maxsplit=1), cells))
     days = list(map(itemgetter(0), parts))
     clocks = list(map("".join, map(itemgetter(slice(1, None)), parts)))
-    formats = _DAY_FORMATS if date_format is None else [date_format]
-    return _parse_dates(days, formats) + _parse_clocks(clocks)
+    return _parse_dates(days, date_format) + _parse_clocks(clocks)
 
 
-def _parse_dates(cells: list[str], formats: list[str]) -> NDArray[np.float64]:
-    """Seconds, by the one format that fits every cell."""
+def _parse_dates(cells: list[str], given: str | None) -> NDArray[np.float64]:
+    """Seconds, by the `given` format, or else the one order of day and month that fits all."""
+    readers: dict[str, Reader] = (
+        {given: lambda cell: datetime.strptime(cell, given)}
+        if given is not None
+        else {_format_of(cells[0], order): partial(_day, order=order) for order in _ORDERS}
+    )
     distinct = list(dict.fromkeys(cells))
-    readings = {form: _read_while_fits(distinct, form) for form in formats}
-    best = max(formats, key=lambda form: len(readings[form]))
+    readings = {form: _read_while_fits(distinct, read) for form, read in readers.items()}
+    best = max(readings, key=lambda form: len(readings[form]))
     seconds = readings[best]
     if len(seconds) < len(distinct):
-        cause = f"does not fit {best!r}" if seconds or len(formats) == 1 else "is no known date"
+        cause = f"does not fit {best!r}" if seconds or given else "is no known date"
         raise BadCell(cells.index(distinct[len(seconds)]), f"{cause}. {_CURE}")
     for rival, other in readings.items():
         if len(other) == len(seconds) and other != seconds:
             differs = distinct[np.not_equal(other, seconds).argmax()]
             problem = f"is ambiguous. Pass --date-format {best!r} or --date-format {rival!r}"
             raise BadCell(cells.index(differs), problem)
-    return _look_up(cells, dict(zip(distinct, seconds, strict=True)))
+    return _look_up(cells, distinct, seconds)
+
+
+def _day(cell: str, order: str) -> datetime:
+    """dateutil would swap or make up a field sooner than fail, so its reading is checked."""
+    day = parser.parse(cell, default=_MIDNIGHT, dayfirst=order == "dmy", yearfirst=order == "ymd")
+    read = {"y": day.year % 100, "m": day.month, "d": day.day}
+    written = dict(zip(_numbered_fields(cell, order), re.findall(r"\d+", cell), strict=True))
+    if len(written["y"]) < 2 or any(int(text) % 100 != read[f] for f, text in written.items()):
+        raise ValueError(f"{cell} is not in that order")
+    return day
+
+
+def _numbered_fields(cell: str, order: str) -> str:
+    if not any(map(_MONTHS.month, re.findall("[A-Za-z]+", cell))):
+        return order
+    is_year_first = order == "ymd" and re.match(r"\d{4}", cell)
+    return "yd" if is_year_first else "dy"
+
+
+def _format_of(cell: str, order: str) -> str:
+    """That order as `--date-format` would have it, for messages."""
+    year = "Y" if re.search(r"\d{4}", cell) else "y"
+    fields = iter(_numbered_fields(cell, order).replace("y", year))
+    named = re.sub("[A-Za-z]{3,}", "%b", cell)
+    return re.sub(r"\d+", lambda _: f"%{next(fields, '')}", named)
 
 
 def _parse_clocks(cells: list[str]) -> NDArray[np.float64]:
-    """Seconds since midnight UTC. Formats may be mixed, since no two read a cell differently."""
-    midnight = datetime(1900, 1, 1, tzinfo=timezone.utc).timestamp()  # strptime's default day
-    seconds = {"": 0.0}
-    formats = deque(_CLOCK_FORMATS)
-    for cell in filter(None, dict.fromkeys(cells)):
-        for _ in _CLOCK_FORMATS:
-            if reading := _read_while_fits([cell], formats[0]):
-                seconds[cell] = reading[0] - midnight
-                break
-            formats.rotate(-1)  # The format that fits stays in front for the next cell.
-        else:
-            raise BadCell(cells.index(cell), f"has no known time of day. {_CURE}")
-    return _look_up(cells, seconds)
+    """Seconds since midnight UTC."""
+    distinct = list(dict.fromkeys(cells))
+    seconds = _read_while_fits(distinct, _clock)
+    if len(seconds) < len(distinct):
+        raise BadCell(cells.index(distinct[len(seconds)]), f"has no known time of day. {_CURE}")
+    return _look_up(cells, distinct, seconds)
 
 
-def _read_while_fits(cells: list[str], form: str) -> list[float]:
+def _clock(cell: str) -> datetime:
+    # dateutil reads GMT+2 as POSIX does, and so as two hours behind.
+    plain = re.sub("(GMT|UTC)(?=[-+])", "", cell) or "0:00"
+    clock = parser.parse(plain, default=_MIDNIGHT, tzinfos=_offset)
+    if clock.date() != _MIDNIGHT.date():
+        raise ValueError(f"{cell} has a date")
+    return clock
+
+
+def _offset(zone: str | None, seconds: int | None) -> int:
+    if zone and seconds is None:
+        raise ValueError(f"{zone} may be one of several zones")
+    return seconds or 0
+
+
+def _read_while_fits(cells: list[str], read: Reader) -> list[float]:
     seconds = []
-    with suppress(ValueError, re.error):  # strptime raises re.error for a repeated directive.
-        for cell in cells:
-            moment = datetime.strptime(cell, form)
+    # strptime raises re.error for a repeated directive.
+    with suppress(ValueError, ArithmeticError, re.error):
+        for moment in map(read, cells):
             seconds.append(moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp())
     return seconds
 
 
-def _look_up(cells: list[str], seconds: dict[str, float]) -> NDArray[np.float64]:
-    return np.fromiter(map(seconds.__getitem__, cells), np.float64, len(cells))
+def _look_up(cells: list[str], distinct: list[str], seconds: list[float]) -> NDArray[np.float64]:
+    found = dict(zip(distinct, seconds, strict=True))
+    return np.fromiter(map(found.__getitem__, cells), np.float64, len(cells))

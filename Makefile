@@ -38,7 +38,8 @@ test-trainers: .venv/dev
 	$(BIN)/pytest -q test/trainers
 
 test-dataloader2: .venv/dev $(OLD_TORCHDATA)
-	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -q test/dataloader2 test/pipeline/test_stage.py
+	$(WITH_OLD_TORCHDATA) $(BIN)/pytest -q test/dataloader2 test/pipeline/test_stage.py \
+		test/pipeline/test_loaders.py::test_any_sampler -k "not any_sampler or Stateful"
 
 test-pipeline: .venv/dev
 	$(BIN)/pytest -q test/pipeline

@@ -39,7 +39,9 @@ def page():
     parts = [INTRODUCTION]
     for heading, objects in public_objects().items():
         parts += [f"## {heading}\n"]
-        parts += [griffe2md.render_object_docs(each, OPTIONS, format_md=True) for each in objects]
+        # The other modules' classes say whose methods they have.
+        options = OPTIONS | {"inherited_members": heading == "torchdelta"}
+        parts += [griffe2md.render_object_docs(each, options, format_md=True) for each in objects]
     # Its links are for a documentation site, and would lead nowhere here.
     return re.sub(r"(?<!\\)\[([^][]+)\]\(#[\w.]+\)", r"\1", "\n".join(parts))
 

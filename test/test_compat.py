@@ -57,7 +57,7 @@ def test_views_are_counted():
     views = [weight.detach().numpy()]
     assert counts() == (2, 0)
     views.append(to_dlpack(weight))
-    assert counts() == (2, 1)
+    assert counts() in [(2, 1), (3, 1)]  # Older releases export a view.
 
 
 def test_a_tensor_without_memory_is_refused():

@@ -64,14 +64,14 @@ def test_a_listing_that_retention_outran_is_made_again(run, log, interpose):
 
 def test_gc_goes_on_when_another_deletes_first(log, interpose):
     interpose(VersionLog, "manifest", lambda: prune(log))
-    assert Retention(log).find(None) == ([], {}, ())
+    assert not any(Retention(log).find(None))
 
 
 def test_gc_goes_on_when_a_draft_is_renamed(run, log, interpose):
     draft = folder(run.path, 4) / "manifest.json.0123456789abcdef.tmp"
     draft.touch()
     interpose(LocalDirectory, "modified", draft.unlink)
-    assert Retention(log).find(None) == ([], {}, ())
+    assert not any(Retention(log).find(None))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def places(value):
 def mutated(document, draw):
     document = copy.deepcopy(document)
     for _ in range(draw.choice([1, 1, 1, 2, 4])):
-        spots = list(places(document))
+        if not (spots := list(places(document))):
+            break
         (holder, key), (other, other_key) = draw.choice(spots), draw.choice(spots)
         old, kind = holder[key], draw.randrange(6)
         if kind == 0:

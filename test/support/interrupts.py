@@ -15,6 +15,8 @@ def ctrl_c_at(moment):
     outcome = SimpleNamespace(moments=0, caught=False)
 
     def count(frame, event, _):
+        if sys.version_info < (3, 11) and event == "call" and frame.f_lasti >= 0:
+            return  # A profiler's error would end that generator without running its `finally`.
         # Python prints an exception in a finalizer, and drops it.
         if event in ("call", "c_return") and not (_is_ours(frame) or _is_finalizing(frame)):
             outcome.moments += 1

@@ -5,7 +5,6 @@ import threading
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
@@ -53,7 +52,7 @@ EDITS = [through_data, in_place, through_numpy, through_dlpack, through_the_stor
 # Each is made once and kept, so a write through it asks torch for nothing.
 VIEWS = {
     "numpy": lambda tensor: tensor.detach().numpy(),
-    "dlpack": lambda tensor: np.from_dlpack(tensor.detach() if tensor.requires_grad else tensor),
+    "dlpack": lambda tensor: torch.from_dlpack(tensor.detach() if tensor.requires_grad else tensor),
     "capsule": lambda tensor: torch.from_dlpack(to_dlpack(tensor)),
 }
 

@@ -30,7 +30,8 @@ from torchdelta.pipeline import rng
 from torchdelta.pipeline.hooks import Boundary
 from torchdelta.pipeline.position import Phase, Position
 from torchdelta.pipeline.stage import Stage, controller_of
-from torchdelta.snapshot.loading import ModelLoad, Rules, refuse_misfit
+from torchdelta.snapshot.fit import Rules, refuse_misfit
+from torchdelta.snapshot.loading import ModelLoad
 from torchdelta.snapshot.local_plan import CHECKPOINT
 from torchdelta.snapshot.state import flat_state
 from torchdelta.storage.chain import Chain
@@ -55,7 +56,8 @@ class DeltaCheckpointing(VersionHook):
         extra: More objects with `state_dict`, by name. Each rank gets its own state back.
         keep: How many of the newest versions stay restorable; None for all.
         keep_every: Beside those, the first at or after each multiple of so many steps stays too.
-        on_signal: One signal or several. If any rank gets one, all save and raise Preempted.
+        on_signal: One signal or several. If any rank gets one, all save and raise Preempted, after
+            the step in hand or the next.
         storage_options: For fsspec, and `retry_seconds`: how long to try a store that is down.
         group: With no stage, the ranks that save together; by default all.
         timeout: With no stage, the seconds to wait for a rank or for a write; by default 1800.
@@ -238,6 +240,7 @@ class DeltaCheckpointing(VersionHook):
         return restored
 
     def close(self) -> None:
+        """Waits for the last write, and removes the signal handler. A stage calls it at its end."""
         try:
             super().close()
         finally:

@@ -16,7 +16,8 @@ from torchdelta.checkpoint.matching import matched, matches
 from torchdelta.devices import is_on_device
 from torchdelta.errors import describe
 from torchdelta.optimizer_steps import parameters_of
-from torchdelta.snapshot.loading import ModelLoad, name_faults, some_names
+from torchdelta.snapshot.fit import name_faults, some_names
+from torchdelta.snapshot.loading import ModelLoad
 from torchdelta.storage.tensors import Spec, is_dense, laid_out_as
 from torchdelta.tables.optimizers import (
     apart_from_wrappers,

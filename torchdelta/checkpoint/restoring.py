@@ -13,7 +13,8 @@ from torchdelta.checkpoint.optimizers import OptimizerLoad
 from torchdelta.optimizer_steps import parameters_of
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.position import Position
-from torchdelta.snapshot.loading import ModelLoad, placeholders, refuse_misfit
+from torchdelta.snapshot.fit import placeholders, refuse_misfit
+from torchdelta.snapshot.loading import ModelLoad
 from torchdelta.snapshot.state import OPTIMIZER, FlatState, TensorEntry
 from torchdelta.storage.chain import Chain
 from torchdelta.storage.manifest import is_of_model

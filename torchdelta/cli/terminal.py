@@ -22,7 +22,7 @@ def progress_bars() -> Iterator[Show]:
     """The bars go to standard error, if that is a terminal."""
     console = Console(stderr=True)
     tasks: dict[str, TaskID] = {}
-    is_off = not console.is_terminal
+    console.quiet = is_off = not console.is_terminal
     with Progress(console=console, disable=is_off, redirect_stdout=False, transient=True) as bars:
 
         def show(name: str, done: int, total: int) -> None:

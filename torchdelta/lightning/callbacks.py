@@ -85,7 +85,7 @@ class DeltaCheckpoint(_HookCallback, Checkpoint):
     """Checkpoints a `fit` in deltas, and resumes it exactly when the script is run again.
 
     It takes the place of Lightning's default ModelCheckpoint. SIGTERM on any rank saves, and then
-    ends the `fit` with Lightning's SIGTERMException.
+    ends the `fit` with Lightning's SIGTERMException. It has its hook's `stats()`.
 
     Args:
         path: A directory or an fsspec URL that all ranks share, for this run alone.

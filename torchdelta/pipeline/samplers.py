@@ -8,6 +8,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from inspect import isgeneratorfunction
 from typing import Any, TypedDict
 
 import numpy as np
@@ -47,6 +48,7 @@ class PassRecord(TypedDict):
     pulled: int
     ended: bool
     draws: DrawRecord
+    was_open: bool  # Before the pass began.
 
 
 class IndexRecord(TypedDict):
@@ -85,6 +87,7 @@ class Samplers:
         self._stream: IndexStream | None = None
         self._digest_at_start: int | None = None
         self._replayed: tuple[PassRecord, ...] = ()
+        self._first_iterator: Iterator[Any] | None = None
 
     def are_of(self, loader: Any) -> bool:
         is_same = loader._index_sampler is self.outermost
@@ -107,6 +110,16 @@ class Samplers:
     @property
     def is_as_built(self) -> bool:
         return self._stream is None and not self.is_restored
+
+    @property
+    def _is_open(self) -> bool:
+        """torchdata 0.9 opens a sampler as its loader is built, for the first pass."""
+        return getattr(self.outermost, "samples_yielded", None) == 0
+
+    def set_first_iterator_aside(self) -> None:
+        """Leaves it to a replay of that pass, and has the loader open the sampler for the next."""
+        if self._is_open:
+            self._first_iterator, self.outermost.samples_yielded = self.outermost.sampler_iter, 1
 
     def catch_up(self, record: IndexRecord, generators: Generators, *, sets_epoch: bool) -> None:
         """Takes one that `is_as_built` through the earlier passes.
@@ -132,7 +145,13 @@ class Samplers:
             earlier = () if size > CONFIG.rng_states else earlier
         scalars = {k: v for k, v in self._scalars().items() if self._built.get(k, self) != v}
         current = PassRecord(
-            epoch=epoch, scalars=scalars, opens=0, pulled=0, ended=False, draws=history.record
+            epoch=epoch,
+            scalars=scalars,
+            opens=0,
+            pulled=0,
+            ended=False,
+            draws=history.record,
+            was_open=self._is_open,
         )
         shard = shards.record_of(self._items)
         record = IndexRecord(
@@ -202,8 +221,15 @@ class Samplers:
             generators.set(states.pop(call, {}))
 
         # Torch's BatchSampler opens its sampler once, for its first batch.
-        is_lazy = type(self.outermost).__iter__ is BatchSampler.__iter__
-        for call in [0] if is_lazy else range(-1, -1 - max(record["opens"], 1), -1):
+        opening = type(self.outermost).__iter__
+        is_lazy = opening is BatchSampler.__iter__ or (
+            self.is_batched and isgeneratorfunction(opening)
+        )
+        iterator: Any
+        calls = [0] if is_lazy else range(-1, -1 - max(record["opens"], 1), -1)
+        if record.get("was_open") and self._first_iterator and items is self._items:
+            iterator, self._first_iterator, calls = self._first_iterator, None, []
+        for call in calls:
             prepare(call)
             iterator = iter(items)
         checked, last, pending = max(0, done - _CHECKED), list[Any](), list[Any]()

@@ -115,6 +115,8 @@ class Source:
         """Sets the RNG, and does all that must come before the program prepares its next pass."""
         saved, is_before = position.source_state, position.phase is Phase.BEFORE
         self._caught_up = self._error = self._opened = None
+        if self._samplers and saved and saved.indices:
+            self._samplers.set_first_iterator_aside()
         try:
             if saved and saved.indices and self._samplers and self._has_custom_order(saved):
                 if self._samplers.is_as_built:

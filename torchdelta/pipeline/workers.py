@@ -52,7 +52,7 @@ ENDED = -1
 
 def is_stock(source: Any) -> bool:
     """Whether it is iterated as torch's DataLoader or StatefulDataLoader is, in a known order."""
-    if not (issubclass(type(source), DataLoader) and source.in_order):
+    if not (issubclass(type(source), DataLoader) and getattr(source, "in_order", True)):
         return False
     modules = {getattr(type(source), name).__module__ for name in ("__iter__", "_get_iterator")}
     return modules in ({DataLoader.__module__}, {_STATEFUL})

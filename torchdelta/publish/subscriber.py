@@ -18,7 +18,8 @@ from torchdelta import devices, graphs, interrupts
 from torchdelta.arguments import is_number, timeout_seconds
 from torchdelta.errors import CheckpointError, Misfit, TorchDeltaError, Unusable, describe
 from torchdelta.publish.rwlock import RWLock
-from torchdelta.snapshot.loading import ModelLoad, Rules, stored_shapes
+from torchdelta.snapshot.fit import Rules, stored_shapes
+from torchdelta.snapshot.loading import ModelLoad
 from torchdelta.snapshot.modules import BuiltBuffers
 from torchdelta.snapshot.state import FlatState, flat_state
 from torchdelta.storage.buffers import StagingBuffer

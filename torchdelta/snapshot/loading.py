@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchdelta._compat import drop_write_flag, is_write_flag_set, lazy_clone
 from torchdelta.errors import Misfit, describe
+from torchdelta.snapshot.fit import (
+    Rules,
+    entries_by_key,
+    name_faults,
+    placeholders,
+    refuse_misfit,
+    row_counts,
+    rows_to_follow,
+    stored_shapes,
+    table_faults,
+    tensor_faults,
+)
 from torchdelta.snapshot.modules import (
     EXTRA_STATE,
     BuiltBuffers,
@@ -21,7 +33,6 @@ from torchdelta.snapshot.modules import (
     live_state_dict,
     replace_buffer,
     reshape,
-    spec_of,
     takes,
 )
 from torchdelta.snapshot.state import FlatState, TensorEntry
@@ -31,24 +42,7 @@ from torchdelta.storage.manifest import MODEL
 from torchdelta.storage.tensors import Shard, blank, is_dense, padded
 from torchdelta.tables.base import SlotTable
 from torchdelta.tables.registry import plain_name
-from torchdelta.tables.torch_nn import is_torch_table
 from torchdelta.writes import can_copy_on_write
-
-
-class Rules(NamedTuple):
-    """How far a model may differ from a version.
-
-    Attributes:
-        strict: Whether both must have the same names, and the same rows.
-        follows_growth: Resize a table that grew during the version's run.
-        may_grow: Resize one whenever the version has more rows, as a replica does.
-        may_shrink: Or fewer.
-    """
-
-    strict: bool = True
-    follows_growth: bool = False
-    may_grow: bool = False
-    may_shrink: bool = False
 
 
 class ModelLoad:
@@ -65,9 +59,9 @@ class ModelLoad:
         self.flat, self._chain = flat, chain
         self._modules, live = Modules(flat.model), flat.state["model"]
         self._users_loaders = set(self._modules.users_loaders())
-        entries, (stored, names) = _entries_by_key(flat), stored_shapes(chain)
+        entries, (stored, names) = entries_by_key(flat), stored_shapes(chain)
         sinks = {name: e.records for name, e in flat.entries.items() if e.records}
-        misshapen = _tensor_faults(stored["model"], live, entries)
+        misshapen = tensor_faults(stored["model"], live, entries)
         misnamed = [
             *name_faults("the model", stored["model"], live),
             *name_faults("the model", chain.manifest.keyed, sinks),
@@ -81,12 +75,12 @@ class ModelLoad:
         if not (strict or flat.for_serving):
             self._allow_for(misshapen, stored["model"], entries)
         faults = [
-            *_table_faults(stored["tables"], flat),
+            *table_faults(stored["tables"], flat),
             *misnamed,
             *misshapen.values(),
             *self._tie_faults(live),
         ]
-        has_grown = any(_rows(stored["model"][key], live[key]) for key in misshapen)
+        has_grown = any(row_counts(stored["model"][key], live[key]) for key in misshapen)
         cure = "Build the model as it was when that step was written."
         if strict and (misnamed or has_grown):
             cure += " To take only what fits, pass `strict=False`."
@@ -126,7 +120,7 @@ class ModelLoad:
             return exact if rules.strict else cls(chain, live, strict=False)
         (stored, _), state, modules = stored_shapes(chain), live.state["model"], Modules(live.model)
         unlike = stored["model"].keys() ^ state.keys()
-        unlike |= _tensor_faults(stored["model"], state, _entries_by_key(live)).keys()
+        unlike |= tensor_faults(stored["model"], state, entries_by_key(live)).keys()
         values = {key: stored["model"].get(key) for key in sorted(unlike - live.direct)}
         extra = {key: value for key, value in stored["model"].items() if key.endswith(EXTRA_STATE)}
         load = partial(_load_state_dict, modules, live)
@@ -134,7 +128,7 @@ class ModelLoad:
             earlier = {key: state[key] for key in extra.keys() & state.keys()}
             undo.callback(load, _copy_but(set(), earlier))
         resized = {*(stored["resized"] or ()), *built.resized()}
-        rows = _rows_to_follow(values, state, modules, resized, rules)
+        rows = rows_to_follow(values, state, modules, resized, rules)
         reshape(modules, values, resized, rows, lambda sized: load({**extra, **sized}), undo)
         return cls(chain, flatten(), strict=rules.strict)
 
@@ -147,7 +141,7 @@ class ModelLoad:
         """Takes out of `misshapen` what has grown, and what can be left as it was built."""
         assert self.left_out is not None
         for key, entry in ((key, entries.get(key)) for key in list(misshapen)):
-            rows = entry and _rows(stored[key], blank(entry.spec, "meta"))
+            rows = entry and row_counts(stored[key], blank(entry.spec, "meta"))
             if entry and any(shard.tensor.is_meta for shard in entry.shards):
                 continue
             if rows and rows[0] < rows[1]:
@@ -186,11 +180,24 @@ class ModelLoad:
         for entry, value in self._copies:
             if entry.replicated and entry.handle is not value:
                 entry.handle.copy_(value)
+        self._follow_moved_shards(wrapped)
         self._load(self._state, wrapped)
         for name, rows in written.items():
             indexed[name].rows_loaded(rows)
         for table in self.flat.tables.values():
             table.purge_cache()
+
+    @torch.no_grad()
+    def _follow_moved_shards(self, wrapped: Mapping[str, Any]) -> None:
+        """Older FSDP2 gives an uneven shard new memory at each load, and so in `try_out`."""
+        entries = entries_by_key(self.flat) if self._users_loaders else {}
+        for key, value in wrapped.items():
+            entry = entries.get(plain_name(self.flat.model, key))
+            local = value.to_local() if hasattr(value, "to_local") else None
+            if entry and entry.shards and local is not None and is_dense(local):
+                filled = entry.shards[0].tensor
+                if filled.untyped_storage() is not local.untyped_storage():
+                    local.copy_(filled)
 
     @torch.no_grad()
     def _load(self, values: Mapping[str, Any], wrapped: Any = None) -> None:
@@ -288,108 +295,3 @@ def _copied(value: Any) -> Any:
     if not torch.is_tensor(value):
         return copy.deepcopy(value)
     return value if nn.parameter.is_lazy(value) else value.detach().clone()
-
-
-def placeholders(chain: Chain) -> dict[str, torch.Tensor]:
-    return {name: blank(spec, "meta") for name, spec in chain.manifest.specs.items()}
-
-
-def stored_shapes(chain: Chain) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its state with meta tensors for the common ones, and their names by the model's keys."""
-    shapes = placeholders(chain)
-    names = {id(shape): name for name, shape in shapes.items()}
-    stored = chain.state(shapes, "model", "tables", "resized")
-    return stored, {key: names[id(v)] for key, v in stored["model"].items() if id(v) in names}
-
-
-def _rows(stored: Any, live: Any) -> tuple[int, int] | None:
-    """How many each has, if they differ in nothing else."""
-    specs = [spec_of(each) if torch.is_tensor(each) else None for each in (stored, live)]
-    then, now = specs
-    if not (then and now and then.shape and now.shape and stored.layout is torch.strided):
-        return None
-    is_alike = (then.dtype, then.shape[1:]) == (now.dtype, now.shape[1:])
-    return (then.shape[0], now.shape[0]) if is_alike else None
-
-
-def _rows_to_follow(
-    stored: Mapping[str, Any],
-    live: Mapping[str, Any],
-    modules: Modules,
-    resized: set[str],
-    rules: Rules,
-) -> set[str]:
-    """The tables to resize, and the other tensors that have a row for each of theirs."""
-    changed = {key: rows for key in stored if (rows := _rows(stored[key], live.get(key)))}
-    followed = set()
-    for key, (then, now) in changed.items():
-        may_grow = rules.may_grow or (rules.follows_growth and key in resized)
-        module, _ = modules.owner(key)
-        is_table = module is not None and is_torch_table(module)
-        if is_table and (may_grow if then > now else rules.may_shrink):
-            followed.add((then, now))
-    return {key for key, rows in changed.items() if rows in followed}
-
-
-def _entries_by_key(flat: FlatState) -> dict[str, TensorEntry]:
-    by_handle = {id(entry.handle): entry for entry in flat.entries.values()}
-    return {
-        key: by_handle.get(id(value)) or TensorEntry.of(value, {})
-        for key, value in flat.state["model"].items()
-        if id(value) in by_handle or (torch.is_tensor(value) and is_dense(value))
-    }
-
-
-def _tensor_faults(
-    stored: Mapping[str, Any], live: Mapping[str, Any], entries: Mapping[str, TensorEntry]
-) -> dict[str, str]:
-    """What does not fit, by key."""
-    faults = {}
-    for key, value in live.items():
-        if key not in stored or key.endswith(EXTRA_STATE) or not torch.is_tensor(value):
-            continue
-        shards = [shard.tensor for shard in entries[key].shards] if key in entries else [value]
-        if any(shard.is_meta for shard in shards):
-            faults[key] = f"{key} has no memory yet (call `to_empty`)"
-        elif not torch.is_tensor(stored[key]):
-            faults[key] = f"{key} is a tensor only in the model"
-        else:
-            then, now = _form(stored[key]), entries[key].spec if key in entries else _form(value)
-            if str(then) != str(now):
-                faults[key] = f"{key} is {then} in the version and {now} in the model"
-    return faults
-
-
-def _form(tensor: torch.Tensor) -> str:
-    if nn.parameter.is_lazy(tensor):
-        return "uninitialised"
-    layout = "" if tensor.layout is torch.strided else f" in {tensor.layout}"
-    return f"{spec_of(tensor) or 'nested'}{layout}"
-
-
-def _table_faults(stored: Mapping[str, Any], live: FlatState) -> Iterator[str]:
-    for name in sorted(stored.keys() & live.tables.keys()):
-        for fault in live.tables[name].misfits(stored[name], for_serving=live.for_serving):
-            yield f"table {name!r} {fault}"
-
-
-def name_faults(owner: str, stored: Iterable[str], live: Iterable[str]) -> Iterable[str]:
-    stored, live = set(stored), set(live)
-    if stored - live:
-        yield f"{owner} lacks {some_names(stored - live)}"
-    if live - stored:
-        yield f"the version lacks {some_names(live - stored)}"
-
-
-def refuse_misfit(chain: Chain, faults: list[str], cure: str) -> None:
-    if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise Misfit(
-            f"step {chain.manifest.step:,} in {chain.log} does not fit: {'; '.join(faults[:5])}"
-            f"{more}. Nothing was changed. {cure}"
-        )
-
-
-def some_names(names: set[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(sorted(names)[:5]) + more

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from torchdelta.errors import CheckpointError, Damaged, Unusable, describe
+from torchdelta.errors import CheckpointError, Damaged, Unusable
 from torchdelta.snapshot.local_plan import Policy
 from torchdelta.snapshot.planner import Growth
 from torchdelta.storage.log import VersionLog
@@ -25,19 +25,13 @@ def take_over(
 
     What it joins, if anything, is a Manifest and its Growth, as JSON.
     """
-    try:
+    with log.writing():
         newest = next(log.newest_first(), 0)
         joined = _join(log, policy, newest) if newest and not has_restored else None
         head, highest = joined[0] if joined else head, _highest_step(log)
         log.take_over(token, newest, head.number if head else None)
         # Until now the writer before us may have been deleting old versions.
         has_head = head is not None and log.has(head.number)
-    except CheckpointError:
-        raise
-    except Exception as error:  # Each file system has types of its own.
-        raise CheckpointError(
-            f"cannot write to {log}: {describe(error)}. Check the path and access."
-        ) from error
     encoded = msgspec.json.encode(joined) if joined and has_head else None
     return newest + 1, has_head, encoded, highest
 

@@ -6,7 +6,7 @@ import errno
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from torchdelta.config import CONFIG
-from torchdelta.errors import CheckpointError, Damaged, Unreachable, Unusable
+from torchdelta.errors import CheckpointError, Damaged, Unreachable, Unusable, describe
 from torchdelta.storage.directory import PathLike, StorageOptions, check_size
 from torchdelta.storage.manifest import (
     FORMAT,
@@ -251,6 +251,18 @@ class VersionLog:
 
     def remove_leftover(self, number: int) -> None:
         self.directory.remove_leftover(_folder(number))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns whatever the store raises into a CheckpointError."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:  # Each file system has types of its own.
+            raise CheckpointError(
+                f"cannot write to {self}: {describe(error)}. Check the path and access."
+            ) from error
 
     def _displaced(self) -> CheckpointError:
         return CheckpointError(

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from torchdelta.arguments import PIN_NAME
 from torchdelta.config import CONFIG
-from torchdelta.errors import CheckpointError, Damaged, describe
+from torchdelta.errors import CheckpointError, Damaged
 from torchdelta.storage.log import VersionLog
 from torchdelta.storage.manifest import FORMAT, Count, Manifest, Rollback, decode, encode
 from torchdelta.storage.read_plan import walk
@@ -120,14 +120,14 @@ class Pins:
 
     def put(self, name: str, version: Manifest, rollback: Rollback | None = None) -> None:
         """Call it while `holding` the version, or with the writer's own head."""
-        with self._writing():
+        with self._log.writing():
             content = encode(Pin(FORMAT, *version.key, version.step, rollback))
             self._log.directory.commit(_path(name), content, replace=True)
 
     def remove(self, name: str) -> None:
         if self.stamp(name) is None:
             self.version_of(name, None)
-        with self._writing():
+        with self._log.writing():
             self._log.directory.remove([_path(name)], durable=True)
 
     @contextmanager
@@ -140,23 +140,12 @@ class Pins:
     @contextmanager
     def _temporary(self, path: str, record: Struct) -> Iterator[None]:
         try:
-            with self._writing():
+            with self._log.writing():
                 self._log.directory.commit(path, encode(record), replace=True)
             yield
         finally:
             with suppress(Exception):  # `gc` finds what is left.
                 self._log.directory.remove([path])
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:  # Each file system has types of its own.
-            raise CheckpointError(
-                f"cannot write to {self._log}: {describe(error)}. Check the path and access."
-            ) from error
 
     def _read(self, path: str, kind: type[T]) -> T | None:
         try:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torchdelta.checkpoint.optimizers import OptimizerLoad, differences
-from torchdelta.snapshot.loading import name_faults
+from torchdelta.snapshot.fit import name_faults
 from torchdelta.tables.optimizers import state_of
 from torchdelta.torchrec.collisions import CollisionTable
 from torchdelta.torchrec.recorded_plans import PLAN

@@ -162,12 +162,14 @@ class DeltaTracker(ModelDeltaTracker):
         return bring_back
 
     def get_unique(self, consumer: str = "default") -> dict[str, UniqueRows]:
+        """Each table's dirty rows, with the states that `mode` gives. It does not clear them."""
         return {
             name: UniqueRows(ids, self._states(self._trackers[name], consumer))
             for name, ids in self.get_unique_ids(consumer).items()
         }
 
     def get_unique_ids(self, consumer: str = "default") -> dict[str, torch.Tensor]:
+        """Each table's dirty rows, as sorted int64. It does not clear them."""
         self._catch_up(consumer)
         return {
             name: torch.from_numpy(tracked.read(consumer))

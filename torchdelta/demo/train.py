@@ -59,7 +59,7 @@ def train(
         sampler = DistributedSampler(ratings, shuffle=False)
     loader = DataLoader(ratings, BATCH_SIZE, sampler=sampler)
 
-    tracker = td.DeltaTracker(model, optimizer, ids=lambda b: {"users": b[0], "items": b[1]})
+    tracker = td.DeltaTracker(model, optimizer)
     checkpoints = td.DeltaCheckpointing(directory / "checkpoints", tracker, every=every)
     publisher = td.DeltaPublish(directory / "published", tracker, every=every, dtype=dtype)
     hooks: list[Callable[[td.Boundary], object]] = [checkpoints, publisher, *more_hooks]

@@ -35,13 +35,20 @@ def public_objects():
     return found | {"What calls return": [package[path] for path in RETURNED]}
 
 
+def rendered(member, options):
+    if member.is_class and "__init__" in member.inherited_members:  # Or it would have no signature.
+        kind = member.final_target if member.is_alias else member
+        kind.members["__init__"] = kind.inherited_members["__init__"]
+    return griffe2md.render_object_docs(member, options, format_md=True)
+
+
 def page():
     parts = [INTRODUCTION]
     for heading, objects in public_objects().items():
         parts += [f"## {heading}\n"]
         # The other modules' classes say whose methods they have.
         options = OPTIONS | {"inherited_members": heading == "torchdelta"}
-        parts += [griffe2md.render_object_docs(each, options, format_md=True) for each in objects]
+        parts += [rendered(each, options) for each in objects]
     # Its links are for a documentation site, and would lead nowhere here.
     return re.sub(r"(?<!\\)\[([^][]+)\]\(#[\w.]+\)", r"\1", "\n".join(parts))
 

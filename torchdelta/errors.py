@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -97,6 +98,17 @@ class Preempted(TorchDeltaError):
 
     def __str__(self) -> str:
         return f"a signal stopped the run. Step {self.step:,} is saved: restart to go on from it."
+
+
+class Unwinding:
+    """True while an exception is being handled, other than one that was when this was made."""
+
+    def __init__(self) -> None:
+        self._outer = id(sys.exc_info()[1])
+
+    def __bool__(self) -> bool:
+        error = sys.exc_info()[1]
+        return error is not None and id(error) != self._outer
 
 
 def describe(error: BaseException) -> str:

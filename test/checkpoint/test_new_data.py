@@ -1,17 +1,19 @@
 """One script, run each day and again after any crash, trains each day's data once."""
 
+import contextlib
 import datetime
 import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import torchdelta as td
 from test.support.logs import steps
 from test.support.loops import Boom
 from test.support.models import Towers, assert_same, ddp, make_batches, train_step
-from test.support.ranks import KILLED, die, logged, run_ranks
+from test.support.ranks import KILLED, die, logged, run_ranks, wait_until
 from test.support.resume import Ratings
 from test.support.runs import Run
 
@@ -94,6 +96,43 @@ def test_what_follows_the_loop_is_kept_and_a_lone_pass_is_not_repeated(tmp_path)
             trained += [(batch, group["lr"]) for batch in batches]
             group["lr"] /= 2
     assert trained == [(1, 0.1), (2, 0.05), (3, 0.025)]
+
+
+def test_a_retry_a_pin_and_a_look_at_the_best_change_nothing_for_the_next_day(tmp_path):
+    def day(name, after):
+        run, rates = Run(tmp_path, every=100), []
+        group = run.optimizers[0].param_groups[0]
+        with td.FullSync([name], hooks=[run.checkpoints], data_id=name) as batches:
+            run.checkpoints.restore(batches)
+            for _ in batches:
+                group["lr"] /= 2
+                rates.append(group["lr"])
+            group["lr"] /= 10
+            after(run.checkpoints)
+        return rates
+
+    try:
+        raise Boom
+    except Boom:
+        assert day(1, lambda _: None) == [0.05]
+    assert day(1, lambda hook: hook.pin("best")) == []
+    assert day(2, lambda hook: hook.restore(step="best")) == [0.0025]
+    assert day(3, lambda _: None) == [0.00125]
+
+
+def late_on_one_rank(rank, path):
+    run = Run(path)
+    batches = td.FullSync(range(2), 3, hooks=[run.checkpoints], data_id=1)
+    dist.barrier()
+    with logged() as warnings, contextlib.suppress(td.SyncTimeoutError), batches:
+        list(batches)
+        if rank == 0:
+            wait_until(lambda: not batches._controller.runtime.is_live, "the other to give up")
+    return any("no last version" in each for each in warnings)
+
+
+def test_a_rank_that_leaves_too_late_is_told(tmp_path):
+    assert run_ranks(2, late_on_one_rank, tmp_path) == [True, False]
 
 
 def test_a_break_before_any_checkpoint_leaves_the_data_unfinished(tmp_path):

@@ -135,6 +135,8 @@ def test_rows_without_an_id_are_skipped_and_counted(read, header):
         ("1/31/2024 1:00 PM", "1/31/2024 11:00:30 AM", None),
         ("2/1/2024 0:01", "1/31/2024", None),
         ("1/31/24 9:00 GMT+0100", "1/31/24 9:30 GMT+0200", None),
+        ("1/31/77", "1/31/70", None),
+        ("1/31/24 9:00 UTC", "1/31/24 10:00 UTC +02:00", None),
         ("1/9/12", "18/8/11", None),
         ("01-Feb-24", "30-Jan-24", None),
         ("Thu, 1st Feb 2024", "Wed, 31st Jan 2024", None),
@@ -185,6 +187,9 @@ REFUSALS = [
     (timed("1/31/2024 9:00 CST"), {}, "line 2: .* CST' in column 4 has no known time of day"),
     (timed("31 Jan 2024", "March 2024"), {}, "line 3: .* does not fit '%d %b %Y'"),
     (timed("31.01.24"), {}, "ambiguous. Pass --date-format '%y.%m.%d' or --date-format '%d.%m.%y'"),
+    (timed("31 Jan 2024", "01/02/2024"), {}, "line 3: .* is ambiguous"),
+    (timed("31/01/2024", "31/01/224"), {}, "line 3: .* does not fit"),
+    (timed("31/01/2024 10:00 11:00"), {}, "line 2: .* 11:00' in column 4 has no known time of day"),
     (timed("Monday"), {}, "line 2: .* is no known date.* --date-format"),
     (timed("01/02/2024"), {"date_format": "%d%d"}, "line 2: .* does not fit '%d%d'"),
     (

@@ -64,6 +64,13 @@ def test_rows_that_a_failed_write_had_are_sent_again(tmp_path):
     assert_level(tmp_path, run.table)
 
 
+def test_a_publisher_that_is_used_again_after_its_close(tmp_path):
+    run = Publishing(tmp_path, budget=0.01)
+    for _ in range(2):
+        run.advance(3, size=100).publisher.close()
+        assert_level(tmp_path, run.model)
+
+
 def budgeted(rank, path, closes):
     run = Publishing(path, budget=0.01)
     model, data = ddp(run.model), make_batches(6, rank, size=40)

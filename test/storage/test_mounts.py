@@ -2,10 +2,10 @@
 
 import errno
 import fcntl
+import json
 import os
 import signal
 from collections import Counter
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -114,7 +114,10 @@ def test_on_macos_a_durable_write_is_a_full_sync(tmp_path, monkeypatch, is_suppo
 
 
 class Namespace(AsyncFileSystem):
-    """An object store whose folders outlive their files. A listing has 5 names to a page."""
+    """An object store whose folders outlive their files. A listing has 5 names to a page.
+
+    If it cannot remove a folder, its listings must grow, so their pages are not counted.
+    """
 
     protocol = "namespace"
     files: ClassVar = {}
@@ -151,10 +154,11 @@ class Namespace(AsyncFileSystem):
             self.folders.remove(path)
 
 
+fsspec.register_implementation("namespace", Namespace)
+
+
 @pytest.mark.parametrize("can_remove", [True, False])
 def test_where_folders_outlive_their_files_a_commit_costs_the_same(can_remove):
-    with suppress(ValueError):
-        fsspec.register_implementation("namespace", Namespace)
     url, options, costs = f"namespace://bucket/{can_remove}", {"can_remove": can_remove}, []
     run = Run(url, Towers(rows=20), keep=1, storage_options=options)
     for _ in range(4):
@@ -163,3 +167,12 @@ def test_where_folders_outlive_their_files_a_commit_costs_the_same(can_remove):
         costs.append(Namespace.requests.total())
     assert costs[1] == costs[3] and Namespace.requests["rmdir"] == 20
     assert steps(url, options) == [80]
+
+
+def test_gc_removes_the_folders_that_it_left_before(cli):
+    url, options = "namespace://bucket/gc", {"can_remove": True}
+    run = Run(url, Towers(rows=20), storage_options=options)
+    for _ in range(3):
+        run.train_and_save(5, rows=20, size=100)
+        cli.text("gc", url, "--keep", 1, "--storage-options", json.dumps(options))
+    assert sum(each.startswith("bucket/gc/") for each in Namespace.folders) == 1 + 5

@@ -91,6 +91,14 @@ def test_the_first_version_at_or_after_each_multiple_stays(tmp_path, cli):
     assert steps(tmp_path) == [36]
 
 
+def test_keep_counts_the_versions_of_one_step_once(tmp_path):
+    run = Run(tmp_path, keep=2).train_and_save(3, size=5000)
+    for name in ("best", "best"):
+        run.checkpoints.pin(name)
+    run.checkpoints.wait()
+    assert steps(tmp_path)[0] == 2
+
+
 def test_the_commands(tmp_path, cli):
     Run(tmp_path).train_and_save(3)
     assert cli.text("pin", tmp_path, "best", "--step", 2) == "Pinned step 2 as 'best'.\n"

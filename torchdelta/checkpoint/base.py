@@ -115,9 +115,14 @@ class VersionHook(Hook):
     def stats(self) -> dict[str, float]:
         """What the versions have cost, as plain numbers. Local, from any thread; never blocks.
 
-        `step`, `rows`, `bytes`, `stall_seconds` and `durable_seconds` are of the last version that
-        was committed, and are 0 before the first. `versions`, `total_bytes` and
-        `total_stall_seconds` count since the hook was built. The times are this rank's.
+        Of the last version committed, and 0 before the first:
+
+        - `step`.
+        - `rows` and `bytes`, of all ranks. The copy for a base counts in the bytes alone.
+        - `stall_seconds`: this rank's wait for it, at the boundary and in the next update.
+        - `durable_seconds`: from its boundary to its commit.
+
+        Since the hook was built: `versions`, `total_bytes` and `total_stall_seconds`.
         """
         return self._engine.costs.as_numbers()
 

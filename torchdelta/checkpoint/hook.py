@@ -107,6 +107,7 @@ class DeltaCheckpointing(VersionHook):
         self._reducers = Reducers(tracker.model)
         self._deferrals = 0
         self._told_at: int | None = None  # The optimizers' steps, when it last heard of a step.
+        self._is_looking_back = False  # It has restored again, and training has not gone on.
         # Their rows outlive a killed run, which has nothing to restore before its first checkpoint.
         self._unsaved = [each for each in tracker.model.modules() if isinstance(each, KVTable)]
         for table in self._unsaved:
@@ -118,7 +119,8 @@ class DeltaCheckpointing(VersionHook):
         self._signal.install()
 
     def due(self, boundary: Boundary) -> bool:
-        self._told_at, is_due = self._gradients.steps, super().due(boundary)
+        self._told_at, self._is_looking_back = self._gradients.steps, False
+        is_due = super().due(boundary)
         # The next day's run must be able to tell that this data has ended.
         return is_due or (boundary.end_of_epoch and self._has_named_data)
 
@@ -163,7 +165,8 @@ class DeltaCheckpointing(VersionHook):
         step = self._step_for(self._step if step is None else step)
         with interrupts.deferred():
             self._wait_for_write(or_warn=True)
-            self._save("pin()", step)
+            if not (self._is_data_finished and self._engine.head):  # Such a run changes nothing.
+                self._save("pin()", step)
             with self._together("pin()") as coordinator:
                 self._wait_for_write()
                 coordinator.on_leader(partial(self._pin_head, name))
@@ -235,6 +238,7 @@ class DeltaCheckpointing(VersionHook):
             restored, self._overdue = restore.chain.manifest.step, False
             is_same = batches and not (unmatched or controller_of(batches).has_moved_on)
             self._stored(restored if is_same else None)
+            self._is_looking_back = self._told_at is not None
             self._step, self._told_at = restored, self._gradients.steps
             self._engine.try_to_take_over(coordinator)
         return restored
@@ -271,11 +275,19 @@ class DeltaCheckpointing(VersionHook):
         )
         return self._save("a checkpoint", boundary.step)
 
+    @property
+    def _is_data_finished(self) -> bool:
+        return self._stage is not None and controller_of(self._stage).is_data_finished
+
+    @property
+    def _has_last_version(self) -> bool:
+        # A trainer that counts its own steps has ended its epoch before it saves.
+        is_needless = self._count_steps or self._is_data_finished or self._is_looking_back
+        return self._has_named_data and not is_needless
+
     def _finish(self) -> None:
         """The next data starts from what the program did after its last batch, too."""
-        if self._stage is None or self._count_steps:  # A trainer ends its epochs before it saves.
-            return
-        if self._has_named_data and not controller_of(self._stage).is_data_finished:
+        if self._has_last_version:
             self._save("the last checkpoint", None)
 
     def _pass_boundary(self) -> None:

@@ -136,7 +136,7 @@ class KVTensor:
             records, found = database.get(flat)
         return torch.from_numpy(flat[found]), torch.from_numpy(records)
 
-    def chunks(self, rows: int = _CHUNK) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def chunks(self, rows: int = 16_384) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yields `(ids, records)` of up to `rows` rows, by rising id, with optimizer state."""
         whole_number("rows", rows, high=INT64_MAX)
         after = None

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from torchdelta import interrupts
 from torchdelta.coordination.coordinator import Coordinator
-from torchdelta.errors import PositionError, Preempted, TorchDeltaError
+from torchdelta.errors import PositionError, Preempted, TorchDeltaError, Unwinding
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.callers import refuse_trainers_that_pull_ahead
 from torchdelta.pipeline.hooks import BEFORE_HOOKS, Boundary, Hook, HookProgress, HookRunner
@@ -93,6 +93,7 @@ class Controller:
         self._interrupted = False  # An error left the loop, and the next loop goes on from there.
         self._boundary_owed = False  # Whether hooks may be due before the next batch.
         self._is_resuming = self._has_handed_over = False
+        self._is_unwinding = Unwinding()
         self._resumed: rng.RngState | None = None
         self._rng_before_fetch: rng.RngState | None = None
         weakref.finalize(self, self.runtime.stop)
@@ -293,9 +294,8 @@ class Controller:
     def shutdown(self, error: BaseException | None = None) -> None:
         is_trainer = threading.get_ident() == self._loop_thread and not self.runner.running
         try:
-            if is_trainer and self.runtime.is_live and not (error or sys.exc_info()[1]):
-                self._move_to(self.position.closed())
-                self.runner.finish()
+            if is_trainer and not (error or self._is_unwinding or self.runner.is_closed):
+                self._finish()
         except BaseException as failure:
             error = failure
             raise
@@ -327,6 +327,16 @@ class Controller:
             return self.position
         last = self._untrained[-1]
         return last.next_epoch() if last.phase is Phase.ENDED else last
+
+    def _finish(self) -> None:
+        if self.runtime.is_live:
+            self._move_to(self.position.closed())
+            self.runner.finish()
+        elif any(hook._has_last_version for hook in self.runner.hooks.values()):
+            logger.warning(
+                "The stage was over before this rank left it, so its hooks wrote no last version. "
+                "Put work of one rank alone in `paused()`, or after the `with` block."
+            )
 
     def _goes_on_with(self, position: Position) -> bool:
         return position.phase is Phase.ENDED or (

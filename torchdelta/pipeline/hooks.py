@@ -85,6 +85,11 @@ class Hook(ABC):
     def close(self) -> None:  # noqa: B027
         """Called once, when the stage shuts down."""
 
+    @property
+    def _has_last_version(self) -> bool:
+        """Whether `_finish` may write one."""
+        return False
+
     def _finish(self) -> None:  # noqa: B027
         """Comes before that if training ended well, while the ranks are still connected."""
 
@@ -139,7 +144,7 @@ class HookRunner:
         self.progress = HookProgress(None)
         self._runtime, self._coordinator = runtime, runtime.coordinator
         self._patience = min(runtime.coordinator.timeout, CONFIG.hook_patience)
-        self._closed = False
+        self.is_closed = False
 
     def go_back_to(self, progress: HookProgress) -> None:
         """For a restore. A hook that makes it would only see the same cause, and restore again."""
@@ -181,12 +186,12 @@ class HookRunner:
     def finish(self) -> None:
         # A last checkpoint leaves no boundary at which the others could catch up.
         ordered = sorted(self.hooks.values(), key=lambda hook: not hook.catches_up)
-        for hook in () if self._closed else ordered:
+        for hook in ordered:
             hook._finish()
 
     def close(self, *, quietly: bool) -> None:
         """Closes every hook, once, and then raises the first error unless told to log it."""
-        closing, self._closed = {} if self._closed else self.hooks, True
+        closing, self.is_closed = {} if self.is_closed else self.hooks, True
         first: Exception | None = None
         for name, hook in closing.items():
             try:

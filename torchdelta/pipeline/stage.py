@@ -188,6 +188,7 @@ class FullSync(Stage, IterDataPipe[Any]):
     Args:
         source: Any iterable. A map-style DataLoader, or one with `state_dict`, needs no replay.
         timeout: The seconds that ranks wait for each other's batch, pauses and hooks aside.
+            By default 1800, as is `pause_timeout`.
         tracker: Sees each batch as it is handed over.
         hooks: Run in order at each boundary for which they are due.
         prefetch: How many batches to fetch ahead. With 0, each is fetched on demand. By default it

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torchdelta import interrupts
 from torchdelta.arguments import magnitude
 from torchdelta.checkpoint.base import VersionHook
+from torchdelta.errors import Unwinding
 from torchdelta.pipeline import rng
 from torchdelta.pipeline.hooks import Boundary
 from torchdelta.pipeline.stage import controller_of
@@ -79,7 +79,8 @@ class DeltaPublish(VersionHook):
             raise TypeError(f"`gate` must be a function of a Boundary, not {gate!r}.")
         if budget is not None and not 0 < magnitude("budget", budget) <= 1:
             raise ValueError(f"`budget` must be a share above 0 and up to 1, not {budget!r}.")
-        self._gate, self._is_shut = gate, False
+        self._gate, self._is_shut, self._is_done = gate, False, False
+        self._is_unwinding = Unwinding()
         codec: Any = dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype
         if codec not in (None, *CODECS):
             raise ValueError(f"`dtype` must be None or one of {list(CODECS)}, not {dtype!r}.")
@@ -114,16 +115,21 @@ class DeltaPublish(VersionHook):
         """Sends any rows that a budget has held back, and then waits for the last write."""
         has_peers = self._stage is None or controller_of(self._stage).runtime.is_live
         try:
-            if has_peers and not sys.exc_info()[1]:
+            if has_peers and not self._is_unwinding:
                 self._finish()
         finally:
+            self._is_done = True
             super().close()
 
     def _at_boundary(self, boundary: Boundary) -> bool:
         return self._publish(boundary.step, boundary)
 
+    @property
+    def _has_last_version(self) -> bool:
+        return self._engine.quota is not None and not self._is_done
+
     def _finish(self) -> None:
-        if self._engine.quota and not self._closed:
+        if self._engine.quota and self._has_last_version:
             self._send_waiting_rows(self._engine.quota)
         if self._has_named_data:  # Its job is not done until this is durable.
             self.wait()
@@ -146,6 +152,7 @@ class DeltaPublish(VersionHook):
         self._publish(step)
 
     def _publish(self, step: int | None, at: Boundary | None = None) -> bool:
+        self._is_done = False
         if self._gate is None:
             return self._write("publishing", step)
         with interrupts.deferred(), self._together("the gate", confirm=False) as coordinator:

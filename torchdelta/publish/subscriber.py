@@ -35,7 +35,7 @@ _DECODED_AHEAD_BYTES = 128 << 20
 _LONGEST_RETRY = 5.0
 _RETRY_SECONDS = 2.0  # The next poll tries again.
 _LOCAL_INTERVAL, _REMOTE_INTERVAL = 0.01, 0.5  # A store bills each request.
-_CLOSE_SECONDS = _FIRST_VERSION_SECONDS = 60.0
+_CLOSE_SECONDS = 60.0
 
 
 class Subscriber:
@@ -144,7 +144,7 @@ class Subscriber:
         return self
 
     @contextmanager
-    def read(self, timeout: float | timedelta = _FIRST_VERSION_SECONDS) -> Iterator[nn.Module]:
+    def read(self, timeout: float | timedelta = 60) -> Iterator[nn.Module]:
         """A block in which the model is one whole version. Any number may be open, and may nest.
 
         That covers the kernels which it launches, on any stream.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import filterfalse, islice
+from itertools import filterfalse, groupby, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -80,12 +80,12 @@ class Retention:
         if not committed:
             return Garbage([], {})
         listed = {} if by_writer else {number: log.our_files(number) for number in folders}
-        roots = committed[-keep:] if keep else list(committed)
+        roots = self._newest(committed, keep) if keep else list(committed)
         if keep and (way_back := last_finite(reversed(committed), self._count_non_finite)):
             roots.append(way_back)  # A run that diverges must not push it out.
         pins = self._pins.in_use()
         roots += {pin.number for pin in pins}.intersection(committed)
-        roots += filter(self._is_milestone, committed[:-keep]) if keep and keeps_milestones else ()
+        roots += filter(self._is_milestone, committed) if keep and keeps_milestones else ()
         if not by_writer:
             taken_over_at, head = log.last_takeover()
             roots += [head] if head and head in committed and taken_over_at >= committed[-1] else []
@@ -124,6 +124,8 @@ class Retention:
         self._log.directory.remove(garbage.temporaries)
         for done, (number, paths) in enumerate(garbage.files.items(), 1):
             self._log.remove(number, paths)
+            if not paths:
+                self._log.remove_leftover(number)
             if progress:
                 progress(done, len(garbage.files))
         self._emptied |= garbage.emptied
@@ -136,6 +138,11 @@ class Retention:
         for number in emptied:
             self._log.remove_leftover(number)
         return [number for number in folders if number not in self._leftovers]
+
+    def _newest(self, committed: list[int], keep: int) -> list[int]:
+        """Versions of one step in a row count as one, such as an epoch's end and its pin."""
+        by_step = groupby(reversed(committed), lambda number: self._link(number).step)
+        return [next(numbers) for _, numbers in islice(by_step, keep)]
 
     def _is_milestone(self, number: int) -> bool:
         if number not in self._links:

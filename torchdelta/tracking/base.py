@@ -22,9 +22,9 @@ class TrackingMode(Enum):
 
     Attributes:
         ID_ONLY: Nothing.
-        EMBEDDING: Its value before its first change.
+        EMBEDDING: Its value before its first change since the last clear.
         MOMENTUM_LAST: The norm of its optimizer's first moment, before its last update.
-        MOMENTUM_DIFF: How much that moment has changed.
+        MOMENTUM_DIFF: That moment now, less what it was at the last clear.
         ROWWISE_ADAGRAD: The same, but only for Adagrad's sum of squares.
 
     Examples:

@@ -25,9 +25,17 @@ _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:[\d:.]+(Z|[-+][\d:]+)?)?)?")
 _CLOCK = re.compile(r"[T,\s]+(?=\d\d?:\d\d)")
 _ORDERS = ("ymd", "dmy", "mdy")
-_MONTHS = parser.parserinfo()
 _MIDNIGHT = datetime(1970, 1, 1)
 _CURE = "Correct the row, or pass --date-format"
+
+
+class _Calendar(parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """As `strptime` has it. dateutil's own century would move with today's date."""
+        return year if century_specified or year > 99 else year + (1900 if year > 68 else 2000)
+
+
+_CALENDAR = _Calendar()
 
 
 def parse_times(cells: list[str], date_format: str | None) -> NDArray[Any]:
@@ -54,38 +62,40 @@ def parse_times(cells: list[str], date_format: str | None) -> NDArray[Any]:
 
 def _parse_dates(cells: list[str], given: str | None) -> NDArray[np.float64]:
     """Seconds, by the `given` format, or else the one order of day and month that fits all."""
-    readers: dict[str, Reader] = (
-        {given: lambda cell: datetime.strptime(cell, given)}
-        if given is not None
-        else {_format_of(cells[0], order): partial(_day, order=order) for order in _ORDERS}
-    )
-    distinct = list(dict.fromkeys(cells))
-    readings = {form: _read_while_fits(distinct, read) for form, read in readers.items()}
-    best = max(readings, key=lambda form: len(readings[form]))
+    distinct, read = list(dict.fromkeys(cells)), _day if given is None else datetime.strptime
+    readings = {
+        way: _read_while_fits(distinct, lambda cell: read(cell, way))  # noqa: B023
+        for way in (_ORDERS if given is None else [given])
+    }
+    best = max(readings, key=lambda way: len(readings[way]))
     seconds = readings[best]
     if len(seconds) < len(distinct):
-        cause = f"does not fit {best!r}" if seconds or given else "is no known date"
+        form = given or (seconds and _format_of(cells[0], best))
+        cause = f"does not fit {form!r}" if form else "is no known date"
         raise BadCell(cells.index(distinct[len(seconds)]), f"{cause}. {_CURE}")
     for rival, other in readings.items():
         if len(other) == len(seconds) and other != seconds:
             differs = distinct[np.not_equal(other, seconds).argmax()]
-            problem = f"is ambiguous. Pass --date-format {best!r} or --date-format {rival!r}"
-            raise BadCell(cells.index(differs), problem)
+            flags = (f"--date-format {_format_of(differs, way)!r}" for way in (best, rival))
+            raise BadCell(cells.index(differs), f"is ambiguous. Pass {' or '.join(flags)}")
     return _look_up(cells, distinct, seconds)
 
 
 def _day(cell: str, order: str) -> datetime:
     """dateutil would swap or make up a field sooner than fail, so its reading is checked."""
-    day = parser.parse(cell, default=_MIDNIGHT, dayfirst=order == "dmy", yearfirst=order == "ymd")
+    day = parser.parse(
+        cell, _CALENDAR, default=_MIDNIGHT, dayfirst=order == "dmy", yearfirst=order == "ymd"
+    )
     read = {"y": day.year % 100, "m": day.month, "d": day.day}
     written = dict(zip(_numbered_fields(cell, order), re.findall(r"\d+", cell), strict=True))
-    if len(written["y"]) < 2 or any(int(text) % 100 != read[f] for f, text in written.items()):
+    is_as_written = all(int(text) % 100 == read[field] for field, text in written.items())
+    if not (is_as_written and len(written["y"]) in (2, 4)):
         raise ValueError(f"{cell} is not in that order")
     return day
 
 
 def _numbered_fields(cell: str, order: str) -> str:
-    if not any(map(_MONTHS.month, re.findall("[A-Za-z]+", cell))):
+    if not any(map(_CALENDAR.month, re.findall("[A-Za-z]+", cell))):
         return order
     is_year_first = order == "ymd" and re.match(r"\d{4}", cell)
     return "yd" if is_year_first else "dy"
@@ -95,7 +105,7 @@ def _format_of(cell: str, order: str) -> str:
     """That order as `--date-format` would have it, for messages."""
     year = "Y" if re.search(r"\d{4}", cell) else "y"
     fields = iter(_numbered_fields(cell, order).replace("y", year))
-    named = re.sub("[A-Za-z]{3,}", "%b", cell)
+    named = re.sub("[A-Za-z]{3,}", lambda name: "%B" if len(name[0]) > 3 else "%b", cell)
     return re.sub(r"\d+", lambda _: f"%{next(fields, '')}", named)
 
 
@@ -110,10 +120,10 @@ def _parse_clocks(cells: list[str]) -> NDArray[np.float64]:
 
 def _clock(cell: str) -> datetime:
     # dateutil reads GMT+2 as POSIX does, and so as two hours behind.
-    plain = re.sub("(GMT|UTC)(?=[-+])", "", cell) or "0:00"
+    plain = re.sub(r"(GMT|UTC)(?=\s*[-+])", "", cell) or "0:00"
     clock = parser.parse(plain, default=_MIDNIGHT, tzinfos=_offset)
-    if clock.date() != _MIDNIGHT.date():
-        raise ValueError(f"{cell} has a date")
+    if clock.date() != _MIDNIGHT.date() or len(re.findall(r"(?:^|\s)\d+:", cell)) > 1:
+        raise ValueError(f"{cell} has more than a time of day")
     return clock
 
 

@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-# As a plain path. The default mode warns about folders that have the package's name.
-EDITABLE := $(PIP) --config-settings editable_mode=compat --editable
+# Setuptools warns at every editable install that a folder of the package's name could shadow it.
+EDITABLE := PYTHONWARNINGS="ignore:Editable installation" $(PIP) --editable
 
 # DataLoader2 ended with torchdata 0.9. That release goes in a folder of its own, ahead of the
 # newer one on the path, so that the second environment needs no second torch.

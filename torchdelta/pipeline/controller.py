@@ -74,7 +74,7 @@ class Controller:
         *,
         prefetch: int | None,
         auto_boundary: bool,
-        data_id: str | None,
+        data_id: str | None = None,
     ) -> None:
         self.runtime = StageRuntime(coordinator, prefetch, tracker.prefetch if tracker else None)
         self.runner = HookRunner(hooks, self.runtime)
